@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SCAFFOLDS := $(VENV)/scaffolds
 
 .PHONY: help demo test lint
 
@@ -21,7 +22,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	rm -rf $(SCAFFOLDS)
+	for kind in c json; do \
+	    $(BIN)/byoc new-plugin scaffold_$$kind --kind $$kind -o $(SCAFFOLDS)/$$kind >/dev/null; done
+	PYTHONPATH=$(SCAFFOLDS)/c:$(SCAFFOLDS)/json $(BIN)/lint-imports
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("byoc needs Python 3.11 or later: pass PYTHON=...")'

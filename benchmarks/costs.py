@@ -20,10 +20,10 @@ import peers
 import zoo
 
 import byoc
-from json_runtime.artifact import read_artifact
-from json_runtime.placement import Placer
-from json_runtime.planner import peak_bytes
-from json_runtime.sizes import Resolver
+from json_runtime.format.artifact import read_artifact
+from json_runtime.format.sizes import SizeResolver
+from json_runtime.memory.arenas import ArenaPlanner
+from json_runtime.memory.planner import peak_bytes
 
 LOADS = 3
 COLUMNS = [
@@ -88,7 +88,7 @@ def in_new_process(prepare, *arguments):
 def workspace_mb(saved):
     """What the plan takes, and the least that any plan could."""
     program = read_artifact(saved).program
-    blocks = Placer(program, program.instructions).blocks("cpu", Resolver({}))
+    blocks = ArenaPlanner(program, program.instructions).blocks("cpu", SizeResolver({}))
     unpadded = [replace(block, alignment=1) for block in blocks]
     return program.workspace_bytes / 1e6, peak_bytes(unpadded) / 1e6
 

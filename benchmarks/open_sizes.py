@@ -14,8 +14,8 @@ import peers
 import zoo
 
 import byoc
-from json_runtime.placement import Placer
-from json_runtime.sizes import Resolver, sizes_of_inputs
+from json_runtime.format.sizes import SizeResolver, sizes_of_inputs
+from json_runtime.memory.arenas import ArenaPlanner
 
 CHECKED = [(1, 1), (8, 1), (2, 2), (3, 7), (5, 33), (8, 64), (4, 129), (6, 17), (7, 31), (1, 512)]
 TIMED = [(1, 16), (1, 128), (8, 32)]
@@ -47,7 +47,9 @@ def first_run_ms(artifact, feeds, threads):
 
 def planned_mb(program, feeds):
     sizes = sizes_of_inputs(program.inputs, [feeds[spec.name].shape for spec in program.inputs])
-    return Placer(program, program.instructions).place(Resolver(sizes)).arenas["cpu"] / 1e6
+    return (
+        ArenaPlanner(program, program.instructions).place(SizeResolver(sizes)).arenas["cpu"] / 1e6
+    )
 
 
 def row(path, artifact, model, shape):

@@ -3,7 +3,7 @@
 import ctypes
 import timeit
 
-from byoc_llvm.compiler import Library, compile_object
+from byoc_llvm.compiler import JitLibrary, compile_object
 from byoc_llvm.cpu import native_level
 
 SUMS = 12
@@ -40,7 +40,7 @@ def multiply_adds(lanes):
 def peak_gflops():
     level = native_level()
     lanes = level.vector_bytes // 4
-    library = Library().link(compile_object(multiply_adds(lanes), level), ["peak"])
+    library = JitLibrary().link(compile_object(multiply_adds(lanes), level), ["peak"])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("peak"))
     memory = (ctypes.c_float * lanes)(*[0.3] * lanes)
     seconds = min(timeit.repeat(lambda: loop(memory), number=1, repeat=50))

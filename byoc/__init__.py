@@ -19,15 +19,16 @@ from core_ir.errors import (
 
 if TYPE_CHECKING:
     from byoc.backend import API_VERSION, Backend, Reject, Rule
-    from byoc.building import BuiltArtifact, partition_and_build
-    from byoc.explanation import explain
+    from byoc.building.build import BuiltArtifact
+    from byoc.driver import partition_and_build
     from byoc.export import export_c
-    from byoc.profiling import profile
     from byoc.registry import hookimpl, register, unregister
     from byoc.report import ByocWarning
     from byoc.search.settings import Search
     from byoc.target import Target
-    from byoc.verification import verify
+    from byoc.tools.explain import explain
+    from byoc.tools.profile import profile
+    from byoc.tools.verify import verify
     from json_runtime import load
 
 __all__ = [
@@ -60,7 +61,8 @@ __all__ = [
 
 _HOMES = {
     "byoc.backend": ("API_VERSION", "Backend", "Reject", "Rule"),
-    "byoc.building": ("BuiltArtifact", "partition_and_build"),
+    "byoc.building.build": ("BuiltArtifact",),
+    "byoc.driver": ("partition_and_build",),
     "byoc.explanation": ("explain",),
     "byoc.export": ("export_c",),
     "byoc.profiling": ("profile",),

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
-import byoc.cache.provenance  # noqa: F401 - it must learn when this process began, before any fork
 from byoc.generated import Generated
-from byoc.precision import Precision
-from core_ir.errors import UnsupportedError
+from core_ir.errors import PluginError, UnsupportedError
 from core_ir.graph import Function, IRModule, Node
 from core_ir.loops.ir import Kernel
 from core_ir.pattern import Match, Pattern
-from core_ir.types import HOST
+from core_ir.types import HOST, DType
 from json_runtime.module import RuntimeModule
+
+__all__ = ["API_VERSION", "Backend", "EachOp", "Reject", "Rule", "Verdict"]
 
 API_VERSION = 1
 """Goes up when a backend written for the new contract would not work with the old one."""
@@ -117,3 +117,21 @@ class Backend(ABC):
         A region's parameters are never constants. Its results are distinct, and each is produced
         by one of its nodes. Its name depends on its contents alone, and is a C identifier.
         """
+
+
+Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
+
+_TOLERANCES: Mapping[str, float] = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+_FLOAT64_TOLERANCE = 1e-6
+"""ONNX's attributes are float32, so two right kernels may differ by that type's rounding."""
+
+
+def tolerance_of(dtype: DType, precision: str) -> float:
+    """The relative error allowed in a result of this type."""
+    if precision not in list(_TOLERANCES):
+        raise PluginError(f"a backend's precision is one of {list(_TOLERANCES)}, not {precision!r}")
+    if dtype == DType.FLOAT64:
+        return _FLOAT64_TOLERANCE
+    if dtype == DType.FLOAT16:
+        return max(_TOLERANCES["fp16"], _TOLERANCES[precision])
+    return _TOLERANCES[precision] if dtype.is_float else 0

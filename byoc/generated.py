@@ -10,6 +10,17 @@ from core_ir.graph import Origin
 from core_ir.types import Array, TensorType
 from json_runtime.module import RuntimeModule
 
+__all__ = [
+    "Argument",
+    "Generated",
+    "KernelCall",
+    "NamedConstant",
+    "Param",
+    "Result",
+    "Temporary",
+    "derived_name",
+]
+
 
 @dataclass(frozen=True)
 class Param:

@@ -9,8 +9,7 @@ import numpy as np
 import onnx.backend.base
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from byoc import arguments
-from byoc.building import Build, partition_and_build
+from byoc.driver import configure, partition_and_build
 from byoc.frontend import import_onnx
 from byoc.frontend.protos import (
     ELEMENT_TYPES,
@@ -20,6 +19,7 @@ from byoc.frontend.protos import (
     opset_imports,
     value_info,
 )
+from byoc.support import arguments
 from core_ir.errors import InputError, OptionError, UnsupportedError
 from core_ir.types import Array, TensorType
 from json_runtime import Model, load
@@ -148,7 +148,7 @@ class Backend(onnx.backend.base.Backend):
     def prepare(cls, model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
         if not cls.supports_device(device):
             raise OptionError(f"the device must be 'CPU', not {device!r}: use targets= for others")
-        Build.of(**options)  # a model may not be built before its first run
+        configure(**options)  # a model may not be built before its first run
         return BackendRep(
             arguments.of_type("the model", model, ModelProto, "a ModelProto"), options
         )

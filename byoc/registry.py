@@ -13,12 +13,14 @@ from importlib import metadata
 
 import pluggy
 
-from byoc import arguments
 from byoc.backend import API_VERSION, Backend
-from byoc.blame import summary
-from byoc.options import describe, suggest
+from byoc.support import arguments
+from byoc.support.blame import summary
+from byoc.support.options import describe, suggest
 from core_ir.errors import PluginError
 from json_runtime import Runtime, register_runtime, unregister_runtime
+
+__all__ = ["find"]
 
 GROUP = "byoc.backends"
 DISTRIBUTION = "byoc-compiler"

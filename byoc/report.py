@@ -9,15 +9,15 @@ from typing import Any
 
 import msgspec
 
-from byoc.partition import Partitioned
-from byoc.partition.place import Declined, Remark, offered_as
-from byoc.plan.file import Account
-from byoc.wording import and_more, tally
+from byoc.placement.partition import Partitioned
+from byoc.placement.place import Declined, Remark, offered_as
+from byoc.placement.search_summary import SearchSummary
+from byoc.support.wording import and_more, tally
 from core_ir.graph import CALL, DEVICE_COPY, IRModule
 from core_ir.types import HOST, TensorType
 from json_runtime import Artifact
-from json_runtime.artifact import Usage
-from json_runtime.records import to_size
+from json_runtime.format.artifact import MemoryUsage
+from json_runtime.format.records import to_size
 
 
 class ByocWarning(UserWarning):
@@ -31,7 +31,7 @@ def warn_of(cautions: Iterable[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Region:
+class ReportedRegion:
     symbol: str
     target: str
     device: str
@@ -41,7 +41,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Copy:
+class ReportedCopy:
     """A tensor's way from one device to another, in each run."""
 
     value: str
@@ -86,15 +86,15 @@ class Report:
     """On the host. None if memory is planned as the model runs."""
     constant_bytes: int
     constants: Mapping[str, TensorType]
-    regions: list[Region]
+    regions: list[ReportedRegion]
     """In the order in which they run."""
-    copies: list[Copy]
-    functions: Mapping[str, Mapping[str, Usage]]
+    copies: list[ReportedCopy]
+    functions: Mapping[str, Mapping[str, MemoryUsage]]
     """The memory that `main` and each region need, by device."""
     rejected: list[Rejection]
     failures: list[Failure]
     warnings: list[str]
-    search: Account | None = None
+    search: SearchSummary | None = None
     """How the placement was chosen, if by a search."""
 
     def to_dict(self) -> dict[str, Any]:
@@ -135,9 +135,9 @@ def report_of(
     )
 
 
-def regions_of(partitioned: IRModule) -> list[Region]:
+def regions_of(partitioned: IRModule) -> list[ReportedRegion]:
     return [
-        Region(
+        ReportedRegion(
             symbol=call.attrs["callee"],
             target=str(call.target),
             device=call.device,
@@ -149,9 +149,9 @@ def regions_of(partitioned: IRModule) -> list[Region]:
     ]
 
 
-def _copies_of(partitioned: IRModule) -> list[Copy]:
+def _copies_of(partitioned: IRModule) -> list[ReportedCopy]:
     copies = [(n.operands[0], n.output) for n in partitioned.main.all_nodes if n.op == DEVICE_COPY]
-    return [Copy(x.name, x.device, y.device, to_size(x.type.nbytes)) for x, y in copies]
+    return [ReportedCopy(x.name, x.device, y.device, to_size(x.type.nbytes)) for x, y in copies]
 
 
 def rejections_of(remarks: Iterable[Remark]) -> list[Rejection]:

@@ -17,6 +17,8 @@ from core_ir.graph import BIND_SIZES, IF, WHILE, Constant, Function, Node, Value
 from core_ir.rewrite import rewired, without_dead_nodes
 from core_ir.types import DType, TensorType
 
+__all__ = ["if_node", "while_node"]
+
 NewSize: TypeAlias = Callable[[int, int], Symbolic]
 """Gives the symbol for an extent that only a run can tell, by the output's position and axis."""
 

@@ -16,6 +16,20 @@ from typing import Literal, TypeAlias
 
 from core_ir.errors import ModelError
 
+__all__ = [
+    "Atom",
+    "Dim",
+    "Operation",
+    "Symbol",
+    "Symbolic",
+    "ceil_div",
+    "evaluate",
+    "product",
+    "proves_at_most",
+    "symbols",
+    "terms",
+]
+
 MAX_SIZE = 2**31 - 1
 """The largest value of a model's symbol. It lets `min(n, INT_MAX)` simplify to `n`."""
 MAX_FACTORS = 1 << 16

@@ -19,7 +19,7 @@ _END = ""
 
 def parse_dim(text: str) -> Dim:
     """The inverse of `str(dim)`, for the sizes of a model. Any other text is a `ModelError`."""
-    parser = _Parser(text)
+    parser = _DimParser(text)
     try:
         dim = parser.sum()
         parser.expect(_END)
@@ -30,7 +30,7 @@ def parse_dim(text: str) -> Dim:
     return dim
 
 
-class _Parser:
+class _DimParser:
     def __init__(self, text: str) -> None:
         self._pending = [_END, *reversed(_TOKEN.findall(text))]
 

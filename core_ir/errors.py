@@ -1,5 +1,16 @@
 """Every error that byoc raises on purpose. Each message names its culprit."""
 
+__all__ = [
+    "ArtifactError",
+    "ByocError",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "PluginError",
+    "RunError",
+    "UnsupportedError",
+]
+
 
 class ByocError(Exception):
     """Something is wrong with a model, an option, an input, an artifact or a plugin."""

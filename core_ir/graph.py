@@ -19,6 +19,8 @@ import numpy as np
 from core_ir.dim import Symbol, Symbolic, symbols
 from core_ir.types import HOST, Array, TensorType, Typed
 
+__all__ = ["Constant", "Function", "IRModule", "Node", "Origin", "Value"]
+
 Attrs: TypeAlias = Mapping[str, Any]
 """Each is None, a bool, int, float, str, `DType` or `Symbolic`, or a tuple of those."""
 

@@ -16,6 +16,26 @@ from typing import Any, TypeAlias
 from core_ir.graph import Attrs, Constant, Function, Node, Value
 from core_ir.types import DType
 
+__all__ = [
+    "Either",
+    "Match",
+    "Omitted",
+    "OpPattern",
+    "Pattern",
+    "TypeConstraint",
+    "ValuePattern",
+    "const",
+    "either",
+    "extend",
+    "is_self_contained",
+    "matches",
+    "maybe",
+    "op",
+    "operand_orders",
+    "optional",
+    "value",
+]
+
 COMMUTATIVE = frozenset(
     {"Add", "Mul", "Max", "Min", "Sum", "Mean", "Equal", "And", "Or", "Xor"}
     | {"BitwiseAnd", "BitwiseOr", "BitwiseXor"}

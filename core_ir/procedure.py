@@ -11,11 +11,11 @@ from core_ir.expr import Expr
 from core_ir.types import Array, Shape
 
 
-class Operand(Protocol):
+class Readable(Protocol):
     def load(self, index: Shape) -> Expr: ...
 
 
-class Output(Operand, Protocol):
+class Writable(Readable, Protocol):
     def store(self, index: Shape, value: Expr) -> None: ...
 
 
@@ -28,7 +28,7 @@ class Procedure(Tensor):
     """`reference(*arrays)` gives its elements in NumPy, or raises a `RunError`."""
     write: Callable[..., None]
     """`write(loops, output, *operands)` adds scalar statements to a `LoopBuilder`. They store every
-    element of an `Output`, and load from each `Operand` at any index."""
+    element of an `Writable`, and load from each `Readable` at any index."""
 
     @property
     def sources(self) -> tuple[Tensor, ...]:

@@ -14,6 +14,8 @@ from core_ir.op import all_ops, find_op
 from core_ir.pattern import Match, Pattern, matches
 from core_ir.types import Array
 
+__all__ = ["expand_composites", "inline_fused", "on", "parts_of", "rewrite"]
+
 
 class Site(Builder):
     """A node that a rule may replace, and the builder of its replacement."""

@@ -14,6 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 from core_ir.dim import Dim, product
 from core_ir.errors import ModelError, UnsupportedError
 
+__all__ = ["HOST", "Array", "DType", "Shape", "TensorType"]
+
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[Dim, ...]
 

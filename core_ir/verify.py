@@ -35,6 +35,8 @@ from core_ir.nesting import nesting_faults
 from core_ir.op import all_ops, find_op
 from core_ir.types import TensorType
 
+__all__ = ["verify"]
+
 Faults = Iterator[str]
 
 _sound_nodes: WeakSet[Node] = WeakSet()

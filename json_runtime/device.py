@@ -7,21 +7,20 @@
 After a failure, `close` and `deactivate` still follow each `open` and `activate` that succeeded.
 """
 
-# ruff: noqa: B027 - most hooks have nothing to do on most devices
-
 from __future__ import annotations
 
+# ruff: noqa: B027 - most hooks have nothing to do on most devices
 import ctypes
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from core_ir.errors import RunError
-from core_ir.types import Array
+from core_ir.types import Array, TensorType
 from json_runtime import native
-from json_runtime.memory import POISON, address_of
+from json_runtime.system.allocation import POISON, address_of, view
 
 
 @dataclass(frozen=True)
@@ -141,3 +140,20 @@ class NativeDevice(Device):
 
     def _call(self, function: str, *arguments: int) -> None:
         self.check(getattr(self.driver, function)(self.handle, *arguments))
+
+
+Memory: TypeAlias = Array | DeviceTensor
+M = TypeVar("M", bound=Memory)
+
+
+def viewed(memory: M, type_: TensorType, offset: int = 0) -> M:
+    """The tensor of a static type that starts `offset` bytes into `memory`."""
+    if not isinstance(memory, DeviceTensor):
+        return cast(M, view(memory, type_, offset))
+    shape, nbytes = cast(tuple[int, ...], type_.shape), cast(int, type_.nbytes)
+    part = DeviceTensor(memory.address + offset, type_.dtype.numpy, shape, nbytes, memory.owner)
+    return cast(M, part)
+
+
+def pointer_to(memory: Memory) -> int:
+    return memory.address if isinstance(memory, DeviceTensor) else address_of(memory)

@@ -18,8 +18,10 @@ from core_ir.dim import Symbolic
 from core_ir.dim_text import parse_dim
 from core_ir.errors import ArtifactError
 from core_ir.types import DType
-from json_runtime.records import Natural, Origin, Record, Tensor, decode_versioned
-from json_runtime.sizes import Resolver
+from json_runtime.format.records import Natural, Origin, Record, Tensor, decode_versioned
+from json_runtime.format.sizes import SizeResolver
+
+__all__ = ["json_schema"]
 
 T = TypeVar("T", bound=Tensor)
 
@@ -86,7 +88,7 @@ class KernelNode(Record, frozen=True, dict=True, tag="kernel", tag_field="kind")
         """Its first part that is this op."""
         return self.parts[self.ops.index(op)]
 
-    def at(self, sizes: Resolver) -> KernelNode:
+    def at(self, sizes: SizeResolver) -> KernelNode:
         """This node with every symbolic size replaced by its value."""
         return replace(
             self,
@@ -113,7 +115,7 @@ class Graph(Record, frozen=True):
     def kernels(self) -> tuple[KernelNode, ...]:
         return tuple(node for node in self.nodes if isinstance(node, KernelNode))
 
-    def at(self, sizes: Resolver) -> Graph:
+    def at(self, sizes: SizeResolver) -> Graph:
         """This graph with every symbolic size replaced by its value."""
         nodes = (
             n.at(sizes) if isinstance(n, KernelNode) else _tensor_at(n, sizes) for n in self.nodes
@@ -175,11 +177,11 @@ _READERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def _tensor_at(tensor: T, sizes: Resolver) -> T:
+def _tensor_at(tensor: T, sizes: SizeResolver) -> T:
     return replace(tensor, shape=sizes.type(tensor).shape)
 
 
-def _attribute_at(attribute: Any, sizes: Resolver) -> Any:
+def _attribute_at(attribute: Any, sizes: SizeResolver) -> Any:
     if isinstance(attribute, tuple):
         return tuple(_attribute_at(item, sizes) for item in attribute)
     is_size = isinstance(attribute, Spelled) and attribute.kind == "size"

@@ -11,6 +11,8 @@ from core_ir.types import HOST, Array
 from json_runtime.device import Device
 from json_runtime.native import NativeKernel, ThreadPool
 
+__all__ = ["CSource", "Kernel"]
+
 PythonKernel: TypeAlias = Callable[[Sequence[Any], Sequence[int]], None]
 """Called as `kernel(buffers, dims)`. It writes its results into the buffers that it is given.
 

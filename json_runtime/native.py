@@ -9,6 +9,8 @@ A status of 0 is success. Any other is one more than an index into the module's 
 import ctypes
 from dataclasses import dataclass
 
+__all__ = ["Call", "Context", "Device", "NativeKernel", "ThreadPool"]
+
 CONTEXT_VERSION = 2
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from byoc import progress
 from byoc.backend import Backend
-from byoc.blame import blaming
 from byoc.cache.regions import generate_missing
 from byoc.generated import Generated
-from byoc.partition.roster import Roster
-from byoc.pipeline import Pipeline
+from byoc.passes.manager import PassManager
+from byoc.placement.targets import TargetSet
+from byoc.support import progress
+from byoc.support.blame import blaming
 from core_ir.errors import PluginError
 from core_ir.graph import IRModule
 from core_ir.loops.ir import Kernel
@@ -29,7 +29,7 @@ class CodegenError(PluginError):
         self.target, self.module = target, module or IRModule({})
 
 
-def by_target(partitioned: IRModule, roster: Roster) -> dict[str, IRModule]:
+def by_target(partitioned: IRModule, roster: TargetSet) -> dict[str, IRModule]:
     """A target that took nothing is absent, and its codegen is never called."""
     regions = partitioned.regions
     return {
@@ -39,7 +39,7 @@ def by_target(partitioned: IRModule, roster: Roster) -> dict[str, IRModule]:
     }
 
 
-def generate(name: str, backend: Backend, module: IRModule, pipeline: Pipeline) -> Generated:
+def generate(name: str, backend: Backend, module: IRModule, pipeline: PassManager) -> Generated:
     pipeline.dump(f"{name}/regions.ir", lambda: to_text(module, elide_constants=True))
     with progress.scope("pass", "codegen"), progress.scope("target", name):
         generated = generate_missing(backend, module, partial(checked_codegen, backend))
@@ -61,7 +61,7 @@ def checked_codegen(backend: Backend, module: IRModule) -> Generated:
     return generated
 
 
-def compile_program(host: Backend, pipeline: Pipeline, function: Kernel) -> RuntimeModule:
+def compile_program(host: Backend, pipeline: PassManager, function: Kernel) -> RuntimeModule:
     with blaming(host.name, "compiling the program"):
         module = host.compile_program(function)
     for suffix, text in module.sources.items():

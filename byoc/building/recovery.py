@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from byoc.backend import Backend
-from byoc.blame import blaming, summary, trying
 from byoc.building.generation import CodegenError, checked_codegen
-from byoc.partition.outline import outline
-from byoc.partition.place import leaves
-from byoc.partition.roster import Barred, Roster
+from byoc.placement.outline import outline
+from byoc.placement.place import leaves
+from byoc.placement.targets import Exclusions, TargetSet
 from byoc.report import Failure
+from byoc.support.blame import blaming, summary, trying
 from core_ir.errors import PluginError
 from core_ir.graph import MAIN, Function, IRModule, Node
 
@@ -29,7 +29,7 @@ class Culprit:
     error: PluginError
 
 
-def find_culprits(failed: CodegenError, roster: Roster) -> list[Culprit]:
+def find_culprits(failed: CodegenError, roster: TargetSet) -> list[Culprit]:
     """The nodes that another target should be given. If none can be, it raises the error."""
     asked = [candidate.name for tier in roster.tiers for candidate in tier]
     if set(asked[asked.index(failed.target) :]) == {failed.target}:
@@ -46,7 +46,7 @@ def find_culprits(failed: CodegenError, roster: Roster) -> list[Culprit]:
     return culprits
 
 
-def barred_by(culprits: Sequence[Culprit]) -> Barred:
+def barred_by(culprits: Sequence[Culprit]) -> Exclusions:
     return {
         (culprit.target, leaf.origins): f"its codegen failed: {_headline(culprit.error)}"
         for culprit in culprits

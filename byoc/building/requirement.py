@@ -1,15 +1,15 @@
 """`require=`: the demand that one target take the whole model."""
 
-from byoc.partition import Partitioned
-from byoc.partition.roster import Roster
+from byoc.placement.partition import Partitioned
+from byoc.placement.targets import TargetSet
 from byoc.report import by_reason, rejections_of
-from byoc.wording import counted, tally
+from byoc.support.wording import counted, tally
 from core_ir.errors import OptionError, UnsupportedError
 
 _MOST_REASONS = 12
 
 
-def require_in_roster(roster: Roster, target: str | None) -> None:
+def require_in_roster(roster: TargetSet, target: str | None) -> None:
     if target is not None and not roster.has(target):
         raise OptionError(
             f"cannot require {target!r}, which is not in this build."

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
-from byoc.arguments import PathLike, optional_path
 from byoc.frontend.functions import IsKeptWhole
-from byoc.partition import Partitioned
-from byoc.plan.file import Plan, check_destination, read_plan
-from byoc.plan.problem import Problem
-from byoc.plan.replay import other_shapes, plan_of, replay
-from byoc.search.settings import Search, search_of
-from byoc.source import Shapes, Source, read_model
+from byoc.frontend.source import Shapes, Source, read_model
+from byoc.placement.partition import Partitioned
+from byoc.placement.plan_file import Plan, check_destination, read_plan
+from byoc.placement.replay import PartitionInput, other_shapes, plan_of, replay
+from byoc.placement.search_summary import SearchSummary
+from byoc.support.arguments import PathLike, optional_path
 from core_ir.errors import OptionError
 from core_ir.graph import IRModule
+
+SearchResult: TypeAlias = tuple[Plan, SearchSummary, tuple[str, ...]]
+"""The plan that a search found, how it went, and what to warn of."""
+FindPlan: TypeAlias = Callable[[PartitionInput], SearchResult]
+"""A search. It makes builds of its own, so it is handed in from above."""
 
 
 @dataclass(frozen=True)
 class Strategy:
     """Greedy, if it has neither a search nor a plan."""
 
-    search: Search | None = None
+    search: FindPlan | None = None
     plan: Plan | None = None
     save_plan: Path | None = None
 
     @classmethod
-    def of(cls, strategy: object, plan: PathLike | None, save_plan: PathLike | None) -> Strategy:
+    def of(
+        cls, search: FindPlan | None, plan: PathLike | None, save_plan: PathLike | None
+    ) -> Strategy:
         """From the arguments of a build. A search is long, so all is checked beforehand."""
-        search = search_of(strategy)
         if search and plan is not None:
             raise OptionError("a plan is replayed with no search: give one or the other")
         source, destination = optional_path("plan", plan), optional_path("save_plan", save_plan)
@@ -47,14 +54,12 @@ class Strategy:
         except OptionError as error:
             raise OptionError(f"the plan's shapes do not fit the model: {error}") from None
 
-    def partition(self, problem: Problem) -> Partitioned:
+    def partition(self, problem: PartitionInput) -> Partitioned:
         """A search's placement is that of its own plan, so a replay cannot differ from it."""
         plan, account = self.plan, None
         cautions = tuple(other_shapes(plan, problem)) if plan else ()
         if self.search:
-            from byoc.search.run import find_plan  # most builds need none of its libraries
-
-            plan, account, cautions = find_plan(problem, self.search)
+            plan, account, cautions = self.search(problem)
         partitioned = replay(plan, problem) if plan else problem.place(None, is_final=True)
         if self.save_plan:
             (plan or plan_of(partitioned, problem)).save(self.save_plan)

@@ -1,6 +1,8 @@
-"""What is slow to make again, kept between builds. A backend may have a `Shelf` of its own."""
+"""What is slow to make again, kept between builds. A backend may have a cache of its own."""
 
-from byoc.cache.location import cache_folder
-from byoc.cache.shelf import Shelf
+from byoc.cache.disk import DiskCache
+from byoc.cache.upkeep import cache_folder
 
-__all__ = ["Shelf", "cache_folder"]
+Shelf = DiskCache
+
+__all__ = ["DiskCache", "Shelf", "cache_folder"]

@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Iterator
 
-from byoc.structure import structure_digest
 from core_ir.graph import Constant, Function, Value
+from core_ir.structure import structure_digest
 from core_ir.types import Array, TensorType
-from json_runtime.memory import chunks
+from json_runtime.system.allocation import chunks
 
 
 def array_digest(array: Array) -> bytes:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from byoc.cache.digests import array_digest
-from byoc.cache.shelf import Shelf
+from byoc.cache.disk import DiskCache
 from byoc.cache.upkeep import size_limit
 from byoc.generated import Argument, Generated, KernelCall, NamedConstant, Param, Result, Temporary
 from byoc.program.target_code import same_constant
@@ -17,7 +17,7 @@ from core_ir.graph import Constant, Origin
 from core_ir.types import Array, DType
 from json_runtime.module import RuntimeModule
 
-_REGIONS, _WEIGHTS = Shelf("regions"), Shelf("weights")
+_REGIONS, _WEIGHTS = DiskCache("regions"), DiskCache("weights")
 _SMALL_BYTES = 4096
 """An array of at most this size is kept in its region's entry."""
 

@@ -5,13 +5,14 @@ import os
 import platform
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+
+from json_runtime.system.process import STARTED_NS
 
 _MODULE = rb"[\w.]+(?: as \w+)?"
 _IMPORT = re.compile(
@@ -24,21 +25,8 @@ _MOST_FILES = 5000
 _LISTED = re.compile(rb"(?:^|,)\s*(\w+)")
 
 
-class UnknownError(Exception):
+class UnknownProvenanceError(Exception):
     """What some code depends on cannot be known, so what it makes must not be cached."""
-
-
-def _process_start_ns() -> int:
-    try:
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except OSError:
-        return 0
-    since_boot = (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
-    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot
-
-
-_STARTED_NS = _process_start_ns()
-"""Taken at import, so that a forked process has that of the one which imported its code."""
 
 
 def provenance(backend: type, distributions: Iterable[str]) -> list[object]:
@@ -75,19 +63,19 @@ class _Package:
         """After a change, nobody knows whether this process has the old code or the new."""
         for root in self.roots:
             for path in _files(root):
-                if os.stat(path).st_ctime_ns > _STARTED_NS:  # noqa: PTH116
-                    raise UnknownError(f"{path} has changed since this process began")
+                if os.stat(path).st_ctime_ns > STARTED_NS:  # noqa: PTH116
+                    raise UnknownProvenanceError(f"{path} has changed since this process began")
 
 
 @cache
 def _source(name: str) -> _Package:
     if not (roots := _roots(name)):
-        raise UnknownError(f"the module {name} has no source")
+        raise UnknownProvenanceError(f"the module {name} has no source")
     digest, imports = hashlib.sha256(), set[str]()
     for root in roots:
         for count, path in enumerate(_files(root)):
             if count == _MOST_FILES:
-                raise UnknownError(f"{root} has too many files to watch")
+                raise UnknownProvenanceError(f"{root} has too many files to watch")
             with Path(path).open("rb") as file:
                 digest.update(os.fsencode(path.removeprefix(root)))
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -11,14 +11,14 @@ from dataclasses import asdict
 
 from byoc import registry
 from byoc.backend import Backend
-from byoc.blame import blaming
 from byoc.cache import entries
 from byoc.cache.digests import RegionDigests
-from byoc.cache.provenance import UnknownError, provenance
-from byoc.cache.shelf import is_enabled, key_of
+from byoc.cache.disk import is_enabled, key_of
+from byoc.cache.provenance import UnknownProvenanceError, provenance
 from byoc.cache.watch import outside_reads
 from byoc.generated import Generated
 from byoc.program.target_code import TargetCode, same_constant
+from byoc.support.blame import blaming
 from core_ir.graph import Function, IRModule
 from core_ir.types import Array
 from json_runtime.module import RuntimeModule
@@ -69,13 +69,15 @@ def identity_of(backend: Backend) -> str | None:
     try:
         plugin = next((p for p in registry.plugins() if p.backend is type(backend)), None)
         if plugin is None or plugin.package is None:
-            raise UnknownError("it is not installed, so its source does not tell all its state")
+            raise UnknownProvenanceError(
+                "it is not installed, so its source does not tell all its state"
+            )
         with blaming(backend.name, "making its cache key"):
             own = backend.cache_key()
         if own is None:
-            raise UnknownError("its cache_key is None")
+            raise UnknownProvenanceError("its cache_key is None")
         code = provenance(type(backend), [registry.DISTRIBUTION, plugin.package])
-    except (UnknownError, OSError) as error:
+    except (UnknownProvenanceError, OSError) as error:
         log.info("not cached: %s", error)
         return None
     return key_of([backend.name, repr(asdict(backend.options)), str(own), code])

@@ -1,4 +1,4 @@
-"""The cache's size: measuring it, bounding it and clearing it."""
+"""The cache's folder: finding it, measuring it, bounding its size and clearing it."""
 
 import contextlib
 import os
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from byoc.cache.location import cache_folder
 from core_ir.errors import OptionError
 
 _LIMIT_VARIABLE = "BYOC_CACHE_MB"
@@ -23,7 +22,7 @@ _ENTRY_OR_DRAFT = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?")
 
 
 @dataclass(frozen=True)
-class Usage:
+class CacheUsage:
     files: int
     bytes: int
 
@@ -49,10 +48,12 @@ def make_room(nbytes: int) -> bool:
     return True
 
 
-def usage() -> dict[str, Usage]:
+def usage() -> dict[str, CacheUsage]:
     """Of each folder and file at the top of the cache, whoever made it."""
     sizes = {part.name: [stat.st_size for _, stat in _files(part)] for part in _parts()}
-    return {name: Usage(len(each), sum(each)) for name, each in sizes.items() if name != _TALLY}
+    return {
+        name: CacheUsage(len(each), sum(each)) for name, each in sizes.items() if name != _TALLY
+    }
 
 
 def clear() -> None:
@@ -98,3 +99,16 @@ def _files(part: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             yield path, path.lstat()
+
+
+def cache_folder() -> Path:
+    """The folder of every cache. It may not exist yet, and anything in it may go at any time."""
+    if (root := cache_home()) is None:
+        raise OptionError("this user has no home folder for the cache: set XDG_CACHE_HOME")
+    return root / "byoc"
+
+
+def cache_home() -> Path | None:
+    """A container may run as a user that has no home."""
+    choices = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")  # noqa: PTH111
+    return next(filter(Path.is_absolute, map(Path, choices)), None)

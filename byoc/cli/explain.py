@@ -15,12 +15,12 @@ from byoc.cli import flags
 from byoc.cli.report import show_reasons
 from byoc.cli.story import show_story
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
-from byoc.wording import percent, tally
+from byoc.support.wording import percent, tally
 from core_ir.errors import OptionError
-from json_runtime.files import opened, reason_of
+from json_runtime.system.files import opened, reason_of
 
 if TYPE_CHECKING:
-    from byoc.explanation.facts import Explanation
+    from byoc.tools.explain.facts import Explanation
 
 Row = tuple[object, ...]
 
@@ -52,16 +52,16 @@ def explain(
     **options: Any,
 ) -> None:
     """Say why MODEL is split as it is, and what to implement next. No code is generated."""
-    from byoc.building import Build
     from byoc.building.requirement import require_everything
-    from byoc.explanation import explanation_of
+    from byoc.driver import configure
+    from byoc.tools.explain import explanation_of
 
     flags.refuse_overwriting("html")
     if profile is not None and html is None:
         raise click.UsageError("--profile is for the page: add --html")
     seconds = None if profile is None else _seconds_in(profile)
     with working(f"Explaining {model.name}"):
-        build = Build.of(**options)
+        build = configure(**options)
         module = build.read(model)
         partitioned = build.partition(module)
         suggest = node is None or html is not None

@@ -13,10 +13,10 @@ from rich.filesize import decimal
 import byoc
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
-from byoc.wording import tally
+from byoc.support.wording import tally
 
 if TYPE_CHECKING:
-    from byoc.profiling.result import Profile, RegionTime, StepTime
+    from byoc.tools.profile.result import Profile, RegionTime, StepTime
 
 Timed = TypeVar("Timed", "RegionTime", "StepTime")
 

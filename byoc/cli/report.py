@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from byoc.cli.terminal import show, show_table
-from byoc.wording import tally
+from byoc.support.wording import tally
 from core_ir.types import HOST
 
 if TYPE_CHECKING:
-    from byoc.plan.file import Account
+    from byoc.placement.search_summary import SearchSummary
     from byoc.report import Reason, Report
-    from json_runtime.artifact import Usage
+    from json_runtime.format.artifact import MemoryUsage
 
 _MOST_REASONS = 12
 
@@ -48,7 +48,7 @@ def show_report(report: Report) -> None:
         show(f"Device {name}: {_memory(usage)}.")
 
 
-def _memory(usage: Usage) -> str:
+def _memory(usage: MemoryUsage) -> str:
     workspace = usage.workspace_bytes
     planned = "planned as it runs" if workspace is None else decimal(workspace)
     return f"workspace {planned}, constants {decimal(usage.constant_bytes)}"
@@ -64,7 +64,7 @@ def _placement_rows(report: Report, with_device: bool) -> Iterator[tuple[object,
         yield *where, count, len(ops[target]), tally(ops[target].values())
 
 
-def _show_search(account: Account) -> None:
+def _show_search(account: SearchSummary) -> None:
     verdict = account.verdict
     rows = [
         (each.name, each.regions, f"{each.ms:.4g}", "estimated" if each.estimated else "measured")

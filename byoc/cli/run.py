@@ -11,13 +11,13 @@ from click.core import ParameterSource
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
 from byoc.running.arrays import read_arrays, write_arrays
-from byoc.running.loading import Loading
+from byoc.running.loading import LoadOptions
 from byoc.running.seeded import seeded_arrays
 from core_ir.types import Array, TensorType
 from json_runtime import Artifact
-from json_runtime.artifact import read_artifact
-from json_runtime.program import Input
-from json_runtime.sizes import Resolver, symbols_in
+from json_runtime.format.artifact import read_artifact
+from json_runtime.format.program import Input
+from json_runtime.format.sizes import SizeResolver, symbols_in
 
 _VALUES_SHOWN = 6
 
@@ -44,7 +44,7 @@ def run(
     The inputs' shapes fix the sizes that --shape leaves open. Any that are still open are 1.
     """
     flags.refuse_overwriting("output")
-    loading = Loading.of(threads, devices, simulate)
+    loading = LoadOptions.of(threads, devices, simulate)
     feeds = None if inputs is None else read_arrays(inputs)
     artifact = _artifact(model, feeds or {}, options)
     with loading.load(artifact) as loaded:
@@ -71,10 +71,10 @@ def _artifact(model: Path, feeds: dict[str, Array], options: dict[str, Any]) -> 
     if model.suffix == ".byoc" or _is_zip(model):
         _refuse_build_flags(options)
         return read_artifact(model)
-    from byoc.building import Build
-    from byoc.source import with_open_sizes_of_one
+    from byoc.driver import configure
+    from byoc.frontend.source import with_open_sizes_of_one
 
-    build = Build.of(**options)
+    build = configure(**options)
     build = build.fitted_to({name: array.shape for name, array in feeds.items()})
     if not build.strategy.plan:
         build = build.fitted_to(with_open_sizes_of_one(model, build.shapes))
@@ -103,7 +103,9 @@ def _refuse_build_flags(options: dict[str, Any]) -> None:
 
 def _seeded(inputs: Sequence[Input]) -> dict[str, Array]:
     """Open sizes are 1."""
-    ones = Resolver(dict.fromkeys(symbols_in(size for spec in inputs for size in spec.shape), 1))
+    ones = SizeResolver(
+        dict.fromkeys(symbols_in(size for spec in inputs for size in spec.shape), 1)
+    )
     return seeded_arrays({spec.name: ones.type(spec) for spec in inputs if spec.default is None})
 
 

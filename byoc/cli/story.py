@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from byoc.cli.terminal import show
 
 if TYPE_CHECKING:
-    from byoc.explanation.facts import Story
-    from byoc.explanation.steps import Step, Tensor
+    from byoc.tools.explain.facts import Story
+    from byoc.tools.explain.steps import OfferedOp, TensorInfo
 
 
-def show_story(story: Story, steps: list[Step]) -> None:
+def show_story(story: Story, steps: list[OfferedOp]) -> None:
     subject = f"{story.op} {story.node!r}"
     if not story.steps:
         show(f"No run computes {subject}: it was folded, simplified away or never needed.")
@@ -26,7 +26,7 @@ def show_story(story: Story, steps: list[Step]) -> None:
             show(f"  {label:<12}{text}")
 
 
-def _story_lines(name: str, position: int, steps: list[Step]) -> Iterator[tuple[str, str]]:
+def _story_lines(name: str, position: int, steps: list[OfferedOp]) -> Iterator[tuple[str, str]]:
     step = steps[position]
     if step.region:
         yield "region", step.region
@@ -51,15 +51,15 @@ def _story_lines(name: str, position: int, steps: list[Step]) -> Iterator[tuple[
             yield "read by", _placed(reader)
 
 
-def _source(tensor: Tensor, steps: list[Step]) -> str:
+def _source(tensor: TensorInfo, steps: list[OfferedOp]) -> str:
     if tensor.source is None:
         return "a constant" if tensor.is_constant else "an input"
     return f"from {_placed(steps[tensor.source])}"
 
 
-def _named(step: Step) -> str:
+def _named(step: OfferedOp) -> str:
     return f"{step.op} {step.nodes[0]!r}" if step.nodes else step.op
 
 
-def _placed(step: Step) -> str:
+def _placed(step: OfferedOp) -> str:
     return f"{_named(step)} on {step.target}" if step.target else _named(step)

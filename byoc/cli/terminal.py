@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import byoc
-from byoc import progress
+from byoc.support import progress
 
 _PIPED_WIDTH = 120
 

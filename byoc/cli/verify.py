@@ -15,7 +15,7 @@ from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
 
 if TYPE_CHECKING:
-    from byoc.verification.result import Finding, Verdict, Verification
+    from byoc.tools.verify.result import Finding, Verdict, Verification
 
 
 @click.command()
@@ -78,7 +78,7 @@ def _show_verification(result: Verification) -> None:
 
 
 def _target_rows(result: Verification) -> Iterator[tuple[str, ...]]:
-    from byoc.verification.result import worst
+    from byoc.tools.verify.result import worst
 
     by_target: dict[str, list[Verdict]] = defaultdict(list)
     for region in result.regions:

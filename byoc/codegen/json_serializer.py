@@ -5,6 +5,7 @@ import msgspec
 from byoc.generated import Generated
 from core_ir.errors import UnsupportedError
 from core_ir.graph import FUSED, Constant, Function, IRModule, Node, Value
+from json_runtime.format.records import Origin, Tensor, encode, tensor_fields
 from json_runtime.json_graph import (
     GRAPH_VERSION,
     ConstNode,
@@ -15,7 +16,6 @@ from json_runtime.json_graph import (
     to_attribute,
 )
 from json_runtime.module import RuntimeModule
-from json_runtime.records import Origin, Tensor, encode, tensor_fields
 
 
 def to_json(module: IRModule, runtime: str) -> Generated:

@@ -7,8 +7,8 @@ from byoc.codegen.c.syntax import INDENT, LINE_LENGTH, element_type, literal
 from byoc.export.interface import Interface
 from byoc.export.kernels import TargetSources
 from core_ir.types import Array, DType
-from json_runtime.memory import ALIGNMENT
-from json_runtime.program import Call, walk
+from json_runtime.format.program import Call, walk
+from json_runtime.system.allocation import ALIGNMENT
 
 _ALIGNED = f"""\
 /* A plugin's functions may rely on this. Define it for a compiler that spells it otherwise. */

@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from byoc.codegen.c.arithmetic import Arithmetic
-from byoc.codegen.c.body import Body
+from byoc.codegen.c.body import FunctionBody
 from byoc.codegen.c.syntax import Lines, function, listed
 from byoc.codegen.c.unit import HANDLE
 from byoc.export.constants import declaration
 from byoc.export.interface import Interface
 from byoc.export.kernels import TargetSources
-from byoc.program.function import STATUS, Switch, as_whole_run
+from byoc.program.aot import STATUS, RunHook, as_whole_run
 from core_ir.loops import ir
 from core_ir.loops.rendering import Messages
 from core_ir.types import HOST, DType
-from json_runtime.entry import Memory, device_of
-from json_runtime.program import Call, Copy, Open, Output
+from json_runtime.format.aot_interface import Memory, device_of
+from json_runtime.format.program import Call, Copy, Open, Output
 
 
 def entry_file(interface: Interface, sources: Sequence[TargetSources]) -> str:
     arithmetic = Arithmetic()
-    body = _Run(interface, sources, arithmetic)
+    body = _DirectCalls(interface, sources, arithmetic)
     arrays = interface.arrays.items()
     parts = [
         "#include <stdbool.h>\n#include <stddef.h>\n#include <string.h>",
@@ -59,7 +59,7 @@ def _pointers(interface: Interface) -> dict[Memory, _Pointer]:
     return pointers
 
 
-class _Run(Body):
+class _DirectCalls(FunctionBody):
     """Calls kernels and drivers by name, where a host would go through its table."""
 
     def __init__(
@@ -82,7 +82,7 @@ class _Run(Body):
             return self._kernel(step.symbol, [*pointers, *map(str, invoke.sizes)])
         if isinstance(step, Copy):
             return self._transfer(step, *pointers)
-        if isinstance(step, Switch):
+        if isinstance(step, RunHook):
             return _driver(step.device, step.hook)
         return _driver(step.device, "open" if isinstance(step, Open) else "close")
 

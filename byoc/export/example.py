@@ -5,7 +5,7 @@ from string import Template
 from byoc.codegen.c.syntax import INDENT, Lines, element_type
 from byoc.export.interface import Interface
 from core_ir.types import DType
-from json_runtime.program import Input
+from json_runtime.format.program import Input
 
 _PROGRAM = Template("""\
 /* Prints each output on a line. Arguments name files of raw inputs, which are otherwise zeros.

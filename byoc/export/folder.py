@@ -11,21 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import json_runtime
-from byoc import arguments
-from byoc.building import Build, BuiltArtifact
+from byoc.building.build import BuiltArtifact
 from byoc.codegen.c.compiler import INTERFACE
+from byoc.driver import configure
 from byoc.export.constants import constants_file
 from byoc.export.entry import entry_file
 from byoc.export.example import example_file
 from byoc.export.header import header_file
 from byoc.export.interface import Interface, check_name
 from byoc.export.kernels import TargetSources, sources_of
+from byoc.frontend.source import Source
 from byoc.report import warn_of
-from byoc.source import Source
+from byoc.support import arguments
 from byoc.target import Target
 from core_ir.errors import ArtifactError, OptionError
-from json_runtime.files import reason_of, replacing
-from json_runtime.program import Input, Output
+from json_runtime.format.program import Input, Output
+from json_runtime.system.files import reason_of, replacing
 
 METADATA_VERSION = 1
 
@@ -57,7 +58,7 @@ def export_c(
     check_name(name)
     destination, packed = arguments.path("folder", folder), arguments.flag("packed", packed)
     host = _frugal(Target.of(host))
-    build = Build.of(targets, host=host, fallback=fallback, executor=executor, **options)
+    build = configure(targets, host=host, fallback=fallback, executor=executor, **options)
     if executor not in ("aot", "auto"):
         raise OptionError(
             f"exported C is compiled ahead of time, not for the executor {executor!r}"

@@ -7,9 +7,9 @@ from typing import cast
 from byoc.codegen.c.syntax import is_identifier, listed, pointer_type
 from core_ir.errors import OptionError, UnsupportedError
 from core_ir.types import HOST, Array
-from json_runtime.constants import ConstantStore
-from json_runtime.entry import Memory
-from json_runtime.program import Constant, Input, Output, Program, Scratch
+from json_runtime.format.aot_interface import Memory
+from json_runtime.format.constants import ConstantStore
+from json_runtime.format.program import Constant, Input, Output, Program, Scratch
 
 _TAKEN = re.compile(r"byoc(_native)?|features|math|string|std(arg|bool|def|int|io|lib)", re.I)
 _LEAST_ALIGNMENT = 8

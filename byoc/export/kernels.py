@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from byoc.building import BuiltArtifact
+from byoc.building.build import BuiltArtifact
 from byoc.codegen.c.syntax import listed
 from byoc.codegen.c.unit import UNPACKED
 from core_ir.errors import UnsupportedError

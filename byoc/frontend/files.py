@@ -14,7 +14,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from byoc.frontend.protos import about, dtype_of
 from core_ir.errors import ModelError
 from core_ir.types import MAX_REPEATS, Array, TensorType
-from json_runtime.files import LFS_POINTER, opened, other_kind, reason_of
+from json_runtime.system.files import LFS_POINTER, opened, other_kind, reason_of
 
 
 class Tensors:

@@ -8,7 +8,7 @@ import onnx
 from google.protobuf import json_format, message, text_format
 
 from core_ir.errors import ModelError
-from json_runtime.files import HEAD_BYTES, opened, other_kind, reason_of
+from json_runtime.system.files import HEAD_BYTES, opened, other_kind, reason_of
 
 IR_TEXT = "ir"
 

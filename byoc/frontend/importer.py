@@ -23,7 +23,7 @@ from byoc.frontend.protos import (
     domain_of,
     opsets_of,
 )
-from byoc.frontend.scope import Context, Scope
+from byoc.frontend.scope import ImportContext, Scope
 from byoc.frontend.survey import defaults_as_attributes, undefined_ops
 from byoc.frontend.topology import FileGraph, read_graph
 from byoc.passes.fold import Folder
@@ -103,7 +103,7 @@ def _import(
     literals = [node.proto.output[0] for node in graph.nodes if node.is_constant]
     folder = Folder([*graph.initializers, *literals], sizes)
     opaque, open_sizes = OpaqueNodes(model, tensors, sizes), frozenset(symbols(*sizes.values()))
-    context = Context(opset, tensors, opaque, folder, defaults, open_sizes, is_kept_whole)
+    context = ImportContext(opset, tensors, opaque, folder, defaults, open_sizes, is_kept_whole)
     scope = Scope(context, graph)
     results = scope.outputs_for({param.name: param for param in params})
     for output, value in zip(model.graph.output, results, strict=True):

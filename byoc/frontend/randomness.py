@@ -11,7 +11,7 @@ from core_ir.errors import ModelError
 from core_ir.graph import MAIN, Constant, IRModule, Value
 from core_ir.ops.random import RANDOM
 from core_ir.types import DType, Shape, TensorType
-from json_runtime.randomness import ENTROPY, RANDOM_INPUTS, RUN_NUMBER
+from json_runtime.format.randomness import ENTROPY, RANDOM_INPUTS, RUN_NUMBER
 
 
 class RandomSource:

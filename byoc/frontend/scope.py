@@ -43,7 +43,7 @@ MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
-class Context:
+class ImportContext:
     """What all the graphs of a model share."""
 
     opset: int
@@ -61,7 +61,9 @@ class Context:
 class Scope:
     """The values of one graph. Those of the graphs around it are read directly."""
 
-    def __init__(self, context: Context, graph: FileGraph, outer: Scope | None = None) -> None:
+    def __init__(
+        self, context: ImportContext, graph: FileGraph, outer: Scope | None = None
+    ) -> None:
         self.context = context
         self.folder = context.folder
         self.graph = graph

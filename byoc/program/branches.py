@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from byoc.program.memory import planned, root_of
 from core_ir.types import HOST
-from json_runtime.program import (
+from json_runtime.format.program import (
     Body,
     Copy,
     If,
@@ -30,11 +30,11 @@ def plan_branches(program: Program) -> Program:
     """A static Program in which each `If` has its condition and its bodies' instructions alone."""
     if program.is_static:
         return program
-    planner = _Planner(program)
+    planner = _BranchPlanner(program)
     return planner.finish(tuple(planner.instructions(program.instructions)))
 
 
-class _Planner:
+class _BranchPlanner:
     def __init__(self, program: Program) -> None:
         self._buffers = list(program.buffers)
 

@@ -6,8 +6,8 @@ from core_ir.builder import infer
 from core_ir.dim import Dim, bounds, proves_at_most
 from core_ir.graph import Function, Node
 from core_ir.types import MAX_BYTES
-from json_runtime.program import Check, Relation
-from json_runtime.records import Origin, to_size
+from json_runtime.format.program import Check, Relation
+from json_runtime.format.records import Origin, to_size
 
 _Condition = tuple[Dim, Relation, Dim]
 

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from byoc.arguments import choice
 from byoc.generated import Generated
+from byoc.program.aot import as_kernel
 from byoc.program.branches import plan_branches
-from byoc.program.function import as_kernel
 from byoc.program.lower import lower
 from byoc.program.target_code import TargetCode, same_constant
 from byoc.program.usage import usage_of
+from byoc.support.arguments import choice
 from core_ir.errors import PluginError, UnsupportedError
 from core_ir.graph import IF, WHILE, Constant, Function, IRModule
 from core_ir.loops.ir import Kernel
 from core_ir.types import TensorType
-from json_runtime.artifact import Artifact
-from json_runtime.constants import ConstantStore
-from json_runtime.model import DYNAMIC_EXECUTORS, EXECUTORS
+from json_runtime.execute.model import DYNAMIC_EXECUTORS, EXECUTORS
+from json_runtime.format.artifact import Artifact
+from json_runtime.format.constants import ConstantStore
+from json_runtime.format.records import Origin, described
 from json_runtime.module import RuntimeModule
-from json_runtime.records import Origin, described
-from json_runtime.runtimes import DEVICES, RUNTIMES
+from json_runtime.plugin.discovery import DEVICES, RUNTIMES
 
 EXECUTOR_CHOICES = ("auto", *EXECUTORS)
 

@@ -20,8 +20,8 @@ from core_ir.graph import (
     Value,
 )
 from core_ir.types import HOST, DType, TensorType
-from json_runtime import program
-from json_runtime.records import Origin, tensor_fields, to_size
+from json_runtime.format import program
+from json_runtime.format.records import Origin, tensor_fields, to_size
 
 _Owner: TypeAlias = Value | tuple[Node, Temporary]
 """What a buffer belongs to. Each call of a region has temporaries of its own."""

@@ -8,10 +8,7 @@ from msgspec.structs import replace
 
 from byoc.generated import KernelCall
 from core_ir.types import HOST
-from json_runtime.memory import ALIGNMENT
-from json_runtime.placement import Placer
-from json_runtime.planner import lifetimes
-from json_runtime.program import (
+from json_runtime.format.program import (
     Body,
     Buffer,
     Call,
@@ -23,10 +20,13 @@ from json_runtime.program import (
     Scratch,
     Straight,
     View,
+    basic_blocks,
     buffers_of,
-    stretches,
 )
-from json_runtime.sizes import Resolver
+from json_runtime.format.sizes import SizeResolver
+from json_runtime.memory.arenas import ArenaPlanner
+from json_runtime.memory.planner import lifetimes
+from json_runtime.system.allocation import ALIGNMENT
 
 
 @dataclass
@@ -61,7 +61,7 @@ def with_memory(draft: Program, hints: Hints) -> Program:
 
 def planned(program: Program, order: Sequence[Straight]) -> Program:
     """With offsets and arenas, for instructions of static sizes that run in this order."""
-    placement, buffers = Placer(program, order).place(Resolver({})), list(program.buffers)
+    placement, buffers = ArenaPlanner(program, order).place(SizeResolver({})), list(program.buffers)
     for position, offset in placement.offsets.items():
         buffers[position] = replace(buffers[position], offset=offset)
     arenas = dict.fromkeys((HOST, *program.devices), 0) | dict(placement.arenas)
@@ -74,7 +74,7 @@ class _Sharing:
         self._hints = hints
 
     def body(self, body: Body) -> Body:
-        parts = list(stretches(body.instructions))
+        parts = list(basic_blocks(body.instructions))
         users = Counter([*body.params, *body.results])  # each of these is a user too
         for part in parts:
             users.update(buffers_of(part) if isinstance(part, Control) else _named(part))

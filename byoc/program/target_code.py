@@ -10,9 +10,9 @@ from core_ir.dim import Symbolic, bounds
 from core_ir.errors import PluginError
 from core_ir.graph import Function
 from core_ir.types import Array, DType, TensorType
-from json_runtime.constants import same_bytes
-from json_runtime.memory import MAX_ALIGNMENT
+from json_runtime.format.constants import same_bytes
 from json_runtime.module import RuntimeModule
+from json_runtime.system.allocation import MAX_ALIGNMENT
 
 _DTYPES = frozenset(DType)
 

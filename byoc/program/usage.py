@@ -6,20 +6,20 @@ from byoc.generated import KernelCall, Temporary
 from byoc.program.target_code import TargetCode
 from core_ir.graph import MAIN, Function, IRModule
 from core_ir.types import HOST
-from json_runtime.artifact import Usage
-from json_runtime.constants import ConstantStore
-from json_runtime.planner import Block, lifetimes, peak_bytes
-from json_runtime.program import Constant, Program
-from json_runtime.records import to_size
+from json_runtime.format.artifact import MemoryUsage
+from json_runtime.format.constants import ConstantStore
+from json_runtime.format.program import Constant, Program
+from json_runtime.format.records import to_size
+from json_runtime.memory.planner import Block, lifetimes, peak_bytes
 
 
 def usage_of(
     module: IRModule, codes: Sequence[TargetCode], program: Program, store: ConstantStore
-) -> dict[str, dict[str, Usage]]:
-    main = {HOST: Usage(program.arenas.get(HOST), store.nbytes, _io_bytes(module.main))}
+) -> dict[str, dict[str, MemoryUsage]]:
+    main = {HOST: MemoryUsage(program.arenas.get(HOST), store.nbytes, _io_bytes(module.main))}
     for device in program.devices:
         names = [b.name for b in program.buffers if isinstance(b, Constant) and b.device == device]
-        main[device] = Usage(program.arenas.get(device), _constant_bytes(names, store), 0)
+        main[device] = MemoryUsage(program.arenas.get(device), _constant_bytes(names, store), 0)
     return {MAIN: main} | {
         name: _region_usage(module.functions[name], code, store)
         for code in codes
@@ -27,10 +27,12 @@ def usage_of(
     }
 
 
-def _region_usage(region: Function, code: TargetCode, store: ConstantStore) -> dict[str, Usage]:
+def _region_usage(
+    region: Function, code: TargetCode, store: ConstantStore
+) -> dict[str, MemoryUsage]:
     calls = code.calls[region.name]
     names = [name for call in calls for name in code.constants_of(call)]
-    usage = Usage(_temporary_bytes(calls), _constant_bytes(names, store), _io_bytes(region))
+    usage = MemoryUsage(_temporary_bytes(calls), _constant_bytes(names, store), _io_bytes(region))
     return {region.results[0].device: usage}
 
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from byoc.files import writing
+from byoc.support.files import writing
 from core_ir.errors import InputError
 from core_ir.types import Array
-from json_runtime.files import opened, reason_of
+from json_runtime.system.files import opened, reason_of
 
 Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 """Arrays by name, or the path of an .npz file."""

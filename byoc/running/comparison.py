@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from byoc.precision import tolerance_of
+from byoc.backend import tolerance_of
 from core_ir.types import Array, DType, TensorType
 
 _MOST_SHOWN = 24

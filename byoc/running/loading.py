@@ -6,23 +6,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from byoc import arguments
+from byoc.support import arguments
 from core_ir.errors import OptionError
 from json_runtime import Artifact, Model, load
-from json_runtime.model import checked_threads
+from json_runtime.execute.model import checked_threads
 
 Devices: TypeAlias = Mapping[str, Mapping[str, Any]]
 """Options by device, as `load` takes them."""
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadOptions:
     threads: int | None
     devices: Devices
     simulate: bool
 
     @classmethod
-    def of(cls, threads: int | None, devices: Devices | None, simulate: bool = False) -> Loading:
+    def of(
+        cls, threads: int | None, devices: Devices | None, simulate: bool = False
+    ) -> LoadOptions:
         """Checked before the build, which may be long."""
         devices = {} if devices is None else devices
         arguments.of_type("devices", devices, Mapping, "a dict of options for each device")
@@ -45,7 +47,7 @@ class Loading:
         simulated = {name: {**self.devices.get(name, {}), "simulate": True} for name in names}
         return {**self.devices, **simulated}
 
-    def narrowed_to(self, part: Artifact) -> Loading:
+    def narrowed_to(self, part: Artifact) -> LoadOptions:
         """A part of the model, or another placement of it, may use fewer devices."""
         used = part.program.devices
         devices = {name: options for name, options in self.devices.items() if name in used}

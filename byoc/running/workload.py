@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from byoc import arguments
-from byoc.building import Build
+from byoc.building.build import Build
+from byoc.frontend.source import Source
 from byoc.running.arrays import Inputs, arrays_of
 from byoc.running.seeded import seeded_arrays
-from byoc.source import Source
+from byoc.support import arguments
 from core_ir.dim import Symbol, as_symbol, evaluate, symbols
 from core_ir.graph import IF, WHILE, Function, IRModule, Node, Value
 from core_ir.types import Array, TensorType
-from json_runtime.inputs import InputBinder
-from json_runtime.program import Input
-from json_runtime.records import tensor_fields
-from json_runtime.sizes import sizes_of_inputs
+from json_runtime.execute.inputs import InputBinder
+from json_runtime.format.program import Input
+from json_runtime.format.records import tensor_fields
+from json_runtime.format.sizes import sizes_of_inputs
 
 _OPEN_BATCH, _OPEN_LENGTH = 2, 32
 _KEEPING_VALUES = frozenset(

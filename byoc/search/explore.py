@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from byoc.partition.roster import Roster
-from byoc.plan.file import Part
-from byoc.search.bench import Bench
+from byoc.placement.plan_file import Part
+from byoc.placement.targets import TargetSet
 from byoc.search.cover import Edge, Piece, cheapest_cover
+from byoc.search.measurer import Measurer
 from byoc.search.pieces import Pieces, union
 from byoc.search.trial import Cost, Dropped, Entry, Trial
 from core_ir.types import HOST
@@ -32,7 +32,12 @@ class Explorer:
     copies to and from a device, changes of layout, lost fusion and the call."""
 
     def __init__(
-        self, pieces: Pieces, roster: Roster, bench: Bench, targets: Sequence[str], weights: int
+        self,
+        pieces: Pieces,
+        roster: TargetSet,
+        bench: Measurer,
+        targets: Sequence[str],
+        weights: int,
     ) -> None:
         self._pieces, self._roster, self._bench = pieces, roster, bench
         self._host = roster.host.name

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from byoc.running.loading import Devices
-from json_runtime.devices import typed_options
-from json_runtime.model import usable_cores
-from json_runtime.runtimes import DEVICES
+from json_runtime.plugin.devices import typed_options
+from json_runtime.plugin.discovery import DEVICES
+from json_runtime.system.process import usable_cores
 
 _CPU_NAMES = ("model name", "CPU implementer", "CPU part")
 

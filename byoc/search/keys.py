@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from byoc import registry
 from byoc.backend import Backend
-from byoc.blame import blaming
 from byoc.cache.digests import array_digest
-from byoc.cache.provenance import UnknownError, provenance
-from byoc.cache.shelf import key_of
+from byoc.cache.disk import key_of
+from byoc.cache.provenance import UnknownProvenanceError, provenance
 from byoc.search.trial import Entry, Setup, Trial
-from byoc.structure import structure_digest
+from byoc.support.blame import blaming
 from core_ir.graph import Constant, Value
+from core_ir.structure import structure_digest
 
 _MOST_TELLING_ELEMENTS = 64
 
@@ -25,7 +25,7 @@ def code_of(backend: Backend, local_plugins: str) -> str:
             code = [local_plugins, provenance(Backend, [registry.DISTRIBUTION])]
         else:
             code = provenance(type(backend), [registry.DISTRIBUTION, package])
-    except (UnknownError, OSError):
+    except (UnknownProvenanceError, OSError):
         return uuid.uuid4().hex  # so that no other search takes these times for its own
     with blaming(backend.name, "making its cache key"):
         return key_of([backend.name, repr(backend.options), backend.cache_key(), code])

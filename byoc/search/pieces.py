@@ -5,9 +5,9 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from operator import or_
 
-from byoc.partition.composites import is_heavy, offer_whole_then_in_parts
-from byoc.partition.outline import model_of
-from byoc.partition.roster import Roster
+from byoc.placement.composites import is_heavy, offer_whole_then_in_parts
+from byoc.placement.outline import model_of
+from byoc.placement.targets import TargetSet
 from byoc.search.cover import Piece, first_of, members
 from core_ir.dim import Symbol
 from core_ir.graph import EXECUTOR_OPS, IRModule, Node, Origin
@@ -50,7 +50,7 @@ class Pieces:
     def of(self, origins: Iterable[Origin]) -> Piece:
         return union(self._unit_of.get(origin.node, 0) for origin in origins) & self.whole
 
-    def matches(self, roster: Roster) -> list[Piece]:
+    def matches(self, roster: TargetSet) -> list[Piece]:
         """What each target's rules take when it is the only one."""
         offers = (offer_whole_then_in_parts(self._module, [t], roster)[1] for t in roster.targets)
         found = (claim.match.nodes for offer in offers for claim in offer.claims.values())

@@ -8,31 +8,32 @@ from contextlib import closing
 from typing import NoReturn
 
 from byoc.building.generation import by_target, checked_codegen
-from byoc.cache.shelf import is_enabled
-from byoc.partition import Partitioned
-from byoc.partition.roster import Roster
-from byoc.plan.file import Account, Part, Plan, Verdict
-from byoc.plan.problem import Problem
-from byoc.plan.replay import node_names, targets_in
-from byoc.running.loading import Loading
-from byoc.search.bench import Bench
+from byoc.building.strategy import SearchResult
+from byoc.cache.disk import is_enabled
+from byoc.placement.partition import Partitioned
+from byoc.placement.plan_file import Part
+from byoc.placement.replay import PartitionInput, node_names, targets_in
+from byoc.placement.search_summary import SearchOutcome, SearchSummary
+from byoc.placement.targets import TargetSet
+from byoc.running.loading import LoadOptions
+from byoc.search.end_to_end import EndToEndComparison, Placement
 from byoc.search.explore import Explorer
-from byoc.search.finals import Finals, Placement
+from byoc.search.measurer import Measurer
 from byoc.search.pieces import Pieces
 from byoc.search.sample import HOW_TO_GIVE_INPUTS, sample_of
 from byoc.search.settings import Search
 from byoc.search.trial import Setup
-from byoc.wording import and_more
+from byoc.support.wording import and_more
 from core_ir.errors import OptionError, UnsupportedError
 from core_ir.types import HOST
-from json_runtime.devices import typed_options
-from json_runtime.runtimes import DEVICES
+from json_runtime.plugin.devices import typed_options
+from json_runtime.plugin.discovery import DEVICES
 
 _FAILURES_SHOWN = 5
 
 
-def find_plan(problem: Problem, search: Search) -> tuple[Plan, Account, tuple[str, ...]]:
-    """The last is what to warn of."""
+def find_plan(problem: PartitionInput, search: Search) -> SearchResult:
+    """Time candidate placements of a model, and return the plan of the fastest."""
     start, roster, module = time.monotonic(), problem.roster, problem.module
     greedy = problem.place(None)  # raises what any build would
     feeds, sizes = sample_of(module, search.inputs)
@@ -43,13 +44,13 @@ def find_plan(problem: Problem, search: Search) -> tuple[Plan, Account, tuple[st
         pins=roster.pins,
         barred=roster.barred,
         executor="auto" if problem.executor == "debug" else problem.executor,
-        loading=_checked(Loading.of(search.threads, search.devices), roster),
+        loading=_checked(LoadOptions.of(search.threads, search.devices), roster),
         sizes=sizes,
         cache=is_enabled(),
     )
     pieces = Pieces(module, sizes)
-    with closing(Bench(setup, roster, search, problem.strict)) as bench:
-        finals = Finals(problem, bench, feeds)
+    with closing(Measurer(setup, roster, search, problem.strict)) as bench:
+        finals = EndToEndComparison(problem, bench, feeds)
         names = node_names(module)
         for target in dict.fromkeys(c.name for c in (roster.host, *roster.targets)):
             finals.add(_alone(target), dict.fromkeys(names, target))
@@ -65,10 +66,10 @@ def find_plan(problem: Problem, search: Search) -> tuple[Plan, Account, tuple[st
                 best = finals.challenge(mixed)
     if best is None:
         _give_up(finals, greedy, roster, has_inputs=bool(feeds))
-    verdict = Verdict(
+    verdict = SearchOutcome(
         bench.machine[0], search.threads or bench.machine[1], best.name, finals.finalists()
     )
-    account = Account(
+    account = SearchSummary(
         verdict=verdict,
         seconds=round(time.monotonic() - start, 2),
         measured=bench.measured,
@@ -80,7 +81,9 @@ def find_plan(problem: Problem, search: Search) -> tuple[Plan, Account, tuple[st
     return plan, account, tuple(_warnings(best, finals, explorer, bench))
 
 
-def _give_up(finals: Finals, greedy: Partitioned, roster: Roster, has_inputs: bool) -> NoReturn:
+def _give_up(
+    finals: EndToEndComparison, greedy: Partitioned, roster: TargetSet, has_inputs: bool
+) -> NoReturn:
     """A codegen that failed in the worker is made to fail here, where the build can recover."""
     if any(why.kind == "uncompiled" for why in finals.dropped.values()):
         for name, regions in by_target(greedy.module, roster).items():
@@ -90,7 +93,7 @@ def _give_up(finals: Finals, greedy: Partitioned, roster: Roster, has_inputs: bo
     raise UnsupportedError(f"the search could run no placement of the model:{reasons}{hint}")
 
 
-def _checked(loading: Loading, roster: Roster) -> Loading:
+def _checked(loading: LoadOptions, roster: TargetSet) -> LoadOptions:
     """Or a device with a wrong option would seem to be absent."""
     present = {backend.device for backend in roster.backends.values()} - {HOST}
     for name, options in loading.devices.items():
@@ -104,7 +107,7 @@ def _alone(target: str) -> str:
     return f"{target} alone"
 
 
-def _present(roster: Roster, finals: Finals) -> list[str]:
+def _present(roster: TargetSet, finals: EndToEndComparison) -> list[str]:
     """The targets that can be timed or estimated."""
     absent = {name for name, why in finals.dropped.items() if why.kind == "absent"}
     return [target.name for target in roster.targets if _alone(target.name) not in absent]
@@ -117,7 +120,7 @@ def _parts(best: Placement, explorer: Explorer) -> list[Part]:
     return [*parts, Part(nodes=rest)] if rest else parts
 
 
-def _notes(search: Search, pieces: Pieces, finals: Finals) -> Iterator[str]:
+def _notes(search: Search, pieces: Pieces, finals: EndToEndComparison) -> Iterator[str]:
     """What limits the meaning of the times."""
     for name, why in finals.dropped.items():
         if why.kind == "declined":
@@ -138,7 +141,9 @@ def _notes(search: Search, pieces: Pieces, finals: Finals) -> Iterator[str]:
         )
 
 
-def _warnings(best: Placement, finals: Finals, explorer: Explorer, bench: Bench) -> Iterator[str]:
+def _warnings(
+    best: Placement, finals: EndToEndComparison, explorer: Explorer, bench: Measurer
+) -> Iterator[str]:
     for name, why in finals.dropped.items():
         if why.kind != "declined":
             yield f"the search dropped the placement {name!r}: {why.reason}"

@@ -3,10 +3,10 @@
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from byoc import arguments
-from byoc.options import fill
 from byoc.running.arrays import Inputs
-from byoc.running.loading import Devices, Loading
+from byoc.running.loading import Devices, LoadOptions
+from byoc.support import arguments
+from byoc.support.options import fill
 from byoc.target import Target
 from core_ir.errors import OptionError
 
@@ -31,7 +31,7 @@ class Search:
     def __post_init__(self) -> None:
         arguments.seconds("budget", self.budget, may_be_zero=True)
         arguments.seconds("timeout", self.timeout)
-        Loading.of(self.threads, self.devices)
+        LoadOptions.of(self.threads, self.devices)
         if not isinstance(self.executor, Executor | None):
             raise OptionError(
                 f"executor must be a concurrent.futures.Executor, not {self.executor!r:.60}."

@@ -17,7 +17,7 @@ import cloudpickle
 from byoc import registry
 from byoc.cache.provenance import stamp_of
 from core_ir.errors import PluginError
-from json_runtime.runtimes import DEVICES, RUNTIMES
+from json_runtime.plugin.discovery import DEVICES, RUNTIMES
 
 
 @dataclass(frozen=True)

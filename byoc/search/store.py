@@ -10,7 +10,7 @@ _SCHEMA = "CREATE TABLE IF NOT EXISTS times (key TEXT PRIMARY KEY, seconds REAL,
 _BUSY_SECONDS = 30
 
 
-class Store:
+class MeasurementStore:
     """It keeps times, and that a target took nothing. Neither a failure nor the absence of
     hardware need last, so it keeps no failure and no estimate.
 

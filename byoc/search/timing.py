@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from byoc import progress
 from byoc.building.generation import CodegenError
-from byoc.search.racer import DroppedError, Racer
+from byoc.search.candidate_timer import CandidateTimer, DroppedError
 from byoc.search.trial import Dropped, Outcome, Setup, Trial
+from byoc.support import progress
 from core_ir.errors import ByocError
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
@@ -21,7 +21,7 @@ def run_trial(
 ) -> dict[int, Outcome]:
     """Time the entries at these positions. `announce` hears of each before any of its code runs."""
     outcomes: dict[int, Outcome] = {}
-    racers: dict[int, Racer] = {}
+    racers: dict[int, CandidateTimer] = {}
 
     @contextmanager
     def turn_of(position: int) -> Iterator[None]:
@@ -39,7 +39,7 @@ def run_trial(
 
     for position in wanted:
         with turn_of(position):
-            racers[position] = Racer(setup)
+            racers[position] = CandidateTimer(setup)
             racers[position].prepare(trial, trial.entries[position])
     allowance = _WHOLE_SECONDS if trial.is_whole else _PIECE_SECONDS
     for done in range(_MOST_ROUNDS):

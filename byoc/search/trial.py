@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from byoc.partition.roster import Barred
-from byoc.running.loading import Loading
+from byoc.placement.targets import Exclusions
+from byoc.running.loading import LoadOptions
 from byoc.target import Target
 from core_ir.dim import Symbol
 from core_ir.graph import IRModule
@@ -22,9 +22,9 @@ class Setup:
     host: Target
     fallback: Target | None
     pins: Mapping[str, str]
-    barred: Barred
+    barred: Exclusions
     executor: str
-    loading: Loading
+    loading: LoadOptions
     sizes: Mapping[Symbol, int]
     """The values at which symbolic sizes are timed."""
     cache: bool

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias, cast
 
-from byoc.blame import trying
-from byoc.isolation import CrashError, Spawned, Tell
 from byoc.search.shipping import LocalPlugins
 from byoc.search.trial import Dropped
+from byoc.support.blame import trying
+from byoc.support.isolation import CrashError, Spawned, Tell
 from core_ir.errors import PluginError
 
 Task: TypeAlias = Callable[[Collection[int], Callable[[int], None]], dict[int, Any]]

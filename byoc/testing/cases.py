@@ -17,7 +17,7 @@ from byoc.testing.layouts import sketch
 from byoc.testing.open_sizes import MASKS, OPEN, leave_open, masks_for, shapes_at
 from byoc.testing.recipe import Choices, NoCaseError, Recipe
 from byoc.testing.sized_ops import SIZES, model_of
-from byoc.testing.values import SPANS, Span
+from byoc.testing.values import SPANS, ValueRange
 from core_ir.errors import ModelError, RunError, UnsupportedError
 from core_ir.evaluate import evaluate
 from core_ir.graph import Function, IRModule
@@ -111,7 +111,10 @@ def _as_onnx(function: Function) -> onnx.ModelProto:
 
 
 def _runs(
-    model: onnx.ModelProto, module: IRModule, spans: Mapping[str, Span], sizes: Mapping[str, int]
+    model: onnx.ModelProto,
+    module: IRModule,
+    spans: Mapping[str, ValueRange],
+    sizes: Mapping[str, int],
 ) -> list[Run]:
     larger = {name: 2 * size + 1 for name, size in sizes.items()}
     runs = []

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from byoc.backend import Rule
-from byoc.building import BuiltArtifact, partition_and_build
+from byoc.building.build import BuiltArtifact
+from byoc.driver import partition_and_build
 from byoc.running.arrays import read_arrays, write_arrays
 from byoc.running.comparison import difference
 from byoc.target import Target
@@ -44,7 +45,7 @@ class FaultError(Exception):
 
 
 @dataclass(frozen=True)
-class Bench:
+class CaseRunner:
     """Builds and runs cases for one target."""
 
     target: Target
@@ -184,10 +185,10 @@ class Bench:
         )
 
 
-Check: TypeAlias = Callable[[Bench, Case], None]
+Check: TypeAlias = Callable[[CaseRunner, Case], None]
 
 
-def fault_of(check: Check, bench: Bench, case: Case) -> FaultError | None:
+def fault_of(check: Check, bench: CaseRunner, case: Case) -> FaultError | None:
     try:
         check(bench, case)
     except FaultError as fault:

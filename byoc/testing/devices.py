@@ -7,22 +7,22 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from byoc.building import BuiltArtifact
+from byoc.building.build import BuiltArtifact
 from byoc.testing.cases import Case
-from byoc.testing.checks import Bench, FaultError, as_fault
+from byoc.testing.checks import CaseRunner, FaultError, as_fault
 from byoc.testing.watch import INJECTED, Watch
 from core_ir.types import Array
-from json_runtime.blame import blaming
 from json_runtime.device import DeviceTensor
-from json_runtime.devices import LoadedDevice, run_activated, typed_options
-from json_runtime.memory import POISON
-from json_runtime.runtimes import DEVICES
+from json_runtime.plugin.blame import blaming
+from json_runtime.plugin.devices import LoadedDevice, run_activated, typed_options
+from json_runtime.plugin.discovery import DEVICES
+from json_runtime.system.allocation import POISON
 
 _BLOCK_BYTES = (1, 192, 4099)
 _OFFSET = 64
 
 
-def keeps_bytes(bench: Bench) -> None:
+def keeps_bytes(bench: CaseRunner) -> None:
     """The device by itself, used as the executors use it."""
     name = bench.device
     with as_fault("fails"), blaming("device", name, "start"):
@@ -62,7 +62,7 @@ def _read(device: LoadedDevice, block: DeviceTensor) -> Array:
     return target
 
 
-def endures(bench: Bench, case: Case) -> None:
+def endures(bench: CaseRunner, case: Case) -> None:
     """Runs leave nothing behind. Then the first and the last call of each kind fail, in turn."""
     artifact, watch = bench.build(case), Watch()
     with bench.loaded(artifact, watch=watch) as model:
@@ -89,7 +89,7 @@ def _firsts_and_lasts(steps: list[str], start: int) -> list[int]:
     return sorted({*firsts.values(), *lasts.values()})
 
 
-def _recovers(bench: Bench, case: Case, artifact: BuiltArtifact, watch: Watch) -> None:
+def _recovers(bench: CaseRunner, case: Case, artifact: BuiltArtifact, watch: Watch) -> None:
     first, second = case.runs
     with bench.loaded(artifact, watch=watch) as model:
         with _failing():

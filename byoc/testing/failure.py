@@ -9,11 +9,11 @@ from pathlib import Path
 
 import onnx
 
-from byoc.blame import trying
 from byoc.running.arrays import write_arrays
 from byoc.running.comparison import listing
+from byoc.support.blame import trying
 from byoc.testing.cases import INVALID, Case, make_case
-from byoc.testing.checks import FAILS_TO_BUILD, Bench, FaultError
+from byoc.testing.checks import FAILS_TO_BUILD, CaseRunner, FaultError
 from byoc.testing.recipe import Choices, shrink
 from core_ir.evaluate import evaluate
 from core_ir.graph import MAIN, Node
@@ -45,7 +45,7 @@ def shrunk(
     return found[-1]
 
 
-def describe(bench: Bench, case: Case, fault: FaultError, folder: Path) -> str:
+def describe(bench: CaseRunner, case: Case, fault: FaultError, folder: Path) -> str:
     """Save the case in `folder`, and say what is wrong."""
     case = fault.case or case
     run = fault.run or case.runs[0]
@@ -72,7 +72,7 @@ def _graph_text(case: Case) -> str:
     return "\n".join([*types, text[text.index(f"func {MAIN}") :].rstrip()])
 
 
-def _hints(bench: Bench, case: Case, fault: FaultError) -> list[str]:
+def _hints(bench: CaseRunner, case: Case, fault: FaultError) -> list[str]:
     """The common mistakes that would give exactly what the backend gave."""
     if fault.run is None or fault.got is None:
         return []
@@ -109,7 +109,7 @@ def _mistakes(node: Node) -> Iterator[tuple[str, Node]]:
             yield f"with the {node.op} left out", skipped
 
 
-def _saved(bench: Bench, case: Case, fault: FaultError, folder: Path) -> str:
+def _saved(bench: CaseRunner, case: Case, fault: FaultError, folder: Path) -> str:
     run = fault.run or case.runs[0]
     names = [output.name for output in case.model.graph.output]
     onnx.save(case.model, folder / "model.onnx")

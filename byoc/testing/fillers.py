@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from byoc.testing.use import Use
+from byoc.testing.use import OpDraft
 
-Filler = Callable[[Use], None]
+Filler = Callable[[OpDraft], None]
 
 FILLERS: dict[str, Filler] = {}
 WITH_AXES = (1, 2, 3, 4)

@@ -8,8 +8,8 @@ from typing import TypeAlias, TypeVar
 
 from byoc.testing.operands import fill_in
 from byoc.testing.recipe import DTYPE, EITHER, REPEATED, NoCaseError, Recipe
-from byoc.testing.use import Use, Wanted
-from byoc.testing.values import Span
+from byoc.testing.use import OpDraft, Wanted
+from byoc.testing.values import ValueRange
 from core_ir.builder import Builder
 from core_ir.graph import Origin, Value
 from core_ir.op import all_ops, find_op
@@ -28,7 +28,7 @@ from core_ir.types import TensorType
 
 T = TypeVar("T")
 
-MakeLeaf: TypeAlias = Callable[[str, TensorType, bool, Span | None], Value]
+MakeLeaf: TypeAlias = Callable[[str, TensorType, bool, ValueRange | None], Value]
 """Makes an input or, given True, a constant, from its name, its type and the values it may hold."""
 
 
@@ -58,7 +58,7 @@ class _Drawing:
         self._leaf = leaf
         self._drawn: dict[str | int, Value | None] = {}
         self._numbers: dict[int, int] = {}
-        self._inputs: dict[tuple[TensorType, Span | None], Value] = {}
+        self._inputs: dict[tuple[TensorType, ValueRange | None], Value] = {}
         self._number(root)
 
     def _number(self, pattern: Pattern) -> None:
@@ -90,7 +90,7 @@ class _Drawing:
     def _node(self, pattern: OpPattern, label: str, wanted: Wanted) -> Value:
         if pattern.op not in all_ops():
             raise NoCaseError
-        use = Use(pattern, label, wanted, self._recipe, self.draw)
+        use = OpDraft(pattern, label, wanted, self._recipe, self.draw)
         fill_in(use)
         inputs = use.inputs
         can_swap = pattern.op in COMMUTATIVE and len(inputs) == 2

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from byoc.isolation import CrashError, Forked
+from byoc.support.isolation import CrashError, Forked
 from byoc.testing.cases import Case
-from byoc.testing.checks import Bench, Check, FaultError, fault_of
+from byoc.testing.checks import CaseRunner, Check, FaultError, fault_of
 
 
-def fault_in_child(check: Check, bench: Bench, case: Case) -> FaultError | None:
+def fault_in_child(check: Check, bench: CaseRunner, case: Case) -> FaultError | None:
     def answer(*_: object) -> tuple[bool, Any]:
         fault = fault_of(check, bench, case)
         return case.subject in bench.reached, fault and _packed(fault)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 
 from byoc.testing.fillers import WITH_AXES, fills
-from byoc.testing.use import Sizes, Use
-from byoc.testing.values import Span
+from byoc.testing.use import OpDraft, Sizes
+from byoc.testing.values import ValueRange
 
 _IMAGES = (3, 4, 4, 5)
 
 
 @fills("MatMul", "MatMulInteger")
-def _matmul(use: Use) -> None:
+def _matmul(use: OpDraft) -> None:
     *outer, depth = use.lead(WITH_AXES)
     matrix = (depth, use.size("columns"))
     batch = tuple(outer[:-1])
@@ -21,7 +21,7 @@ def _matmul(use: Use) -> None:
 
 
 @fills("Gemm")
-def _gemm(use: Use) -> None:
+def _gemm(use: OpDraft) -> None:
     rows, depth = use.lead([2])[:: -1 if use.attr("transA", (False, True)) else 1]
     columns = use.size("columns")
     use.follow(1, (depth, columns)[:: -1 if use.attr("transB", (False, True)) else 1])
@@ -29,11 +29,11 @@ def _gemm(use: Use) -> None:
 
 
 @fills("Attention")
-def _attention(use: Use) -> None:
+def _attention(use: OpDraft) -> None:
     batch, heads, queries, depth = use.lead([4])
     keys = use.size("keys")
     use.require(min(depth, keys) > 0)
-    use.follow(1, (batch, heads, keys, depth), Span(-1, 1))
+    use.follow(1, (batch, heads, keys, depth), ValueRange(-1, 1))
     use.follow(2, (batch, heads, keys, use.pick("width", (depth, 2))))
     masks = [(1, 1, queries, keys), (batch, 1, 1, keys), (batch, heads, queries, keys)]
     use.follow_one_of(3, masks)
@@ -41,17 +41,17 @@ def _attention(use: Use) -> None:
 
 
 @fills("Conv")
-def _conv(use: Use) -> None:
+def _conv(use: OpDraft) -> None:
     use.follow(2, (draw_filters(use),))
 
 
 @fills("ConvInteger")
-def _conv_integer(use: Use) -> None:
+def _conv_integer(use: OpDraft) -> None:
     use.follow(3, use.pick("spread", [(), (draw_filters(use),)]))
     use.follow(2, ())
 
 
-def draw_filters(use: Use) -> int:
+def draw_filters(use: OpDraft) -> int:
     """Draw the window and the weights of a convolution, and return how many filters it has."""
     _, channels, *spatial = use.lead(_IMAGES)
     kernel = _window(use, spatial)
@@ -62,11 +62,11 @@ def draw_filters(use: Use) -> int:
 
 
 @fills("MaxPool", "AveragePool", "LpPool", "QMaxPool", "QAveragePool")
-def _pool(use: Use) -> None:
+def _pool(use: OpDraft) -> None:
     use.attr("kernel_shape", [_window(use, use.lead(_IMAGES)[2:], pads_fit_inside=True)])
 
 
-def _window(use: Use, spatial: Sequence[int], pads_fit_inside: bool = False) -> Sizes:
+def _window(use: OpDraft, spatial: Sequence[int], pads_fit_inside: bool = False) -> Sizes:
     """Set the attributes of a sliding window, each even or uneven, and return its extents."""
     rank = len(spatial)
     one, two, three = ((n,) * rank for n in (1, 2, 3))
@@ -84,12 +84,12 @@ def _window(use: Use, spatial: Sequence[int], pads_fit_inside: bool = False) -> 
 
 
 @fills("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def _global_pool(use: Use) -> None:
+def _global_pool(use: OpDraft) -> None:
     use.lead(_IMAGES)
 
 
 @fills("LayerNormalization", "RMSNormalization")
-def _layer_normalization(use: Use) -> None:
+def _layer_normalization(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     normalised = shape[use.attr("axis", range(len(shape))[::-1]) :]
     use.follow(1, normalised)
@@ -97,14 +97,14 @@ def _layer_normalization(use: Use) -> None:
 
 
 @fills("BatchNormalization")
-def _batch_normalization(use: Use) -> None:
+def _batch_normalization(use: OpDraft) -> None:
     channels = use.lead((2, 3, 4))[1]
     for position in (1, 2, 3, 4):
-        use.follow(position, [channels], Span(0.25, 8) if position == 4 else None)
+        use.follow(position, [channels], ValueRange(0.25, 8) if position == 4 else None)
 
 
 @fills("InstanceNormalization", "GroupNormalization")
-def _group_normalization(use: Use) -> None:
+def _group_normalization(use: OpDraft) -> None:
     shape = use.lead(_IMAGES)
     use.require(0 not in shape)
     use.follow(1, shape[1:2])
@@ -114,24 +114,24 @@ def _group_normalization(use: Use) -> None:
 
 
 @fills("LRN")
-def _local_response_normalization(use: Use) -> None:
+def _local_response_normalization(use: OpDraft) -> None:
     use.lead([4])
     use.attr("size", (3, 1, 5))
 
 
 @fills("RotaryEmbedding")
-def _rotary_embedding(use: Use) -> None:
+def _rotary_embedding(use: OpDraft) -> None:
     batch, _, length, depth = use.lead([4])
     pairs = use.attr("rotary_embedding_dim", (depth - depth % 2, 2)) // 2
     use.require(pairs > 0)
-    use.follow(3, (batch, length), Span(0, length, step=1))
+    use.follow(3, (batch, length), ValueRange(0, length, step=1))
     rows = (length + 1,) if use.inputs[3:] else (batch, length)
     for position in (1, 2):
-        use.follow(position, (*rows, pairs), Span(-1, 1))
+        use.follow(position, (*rows, pairs), ValueRange(-1, 1))
 
 
 @fills("Einsum")
-def _einsum(use: Use) -> None:
+def _einsum(use: OpDraft) -> None:
     depth, columns = use.lead((2, 3))[-1], use.size("columns")
     use.follow(1, (columns, depth))
     use.follow(2, (columns, 2))
@@ -139,7 +139,7 @@ def _einsum(use: Use) -> None:
 
 
 @fills("ConvTranspose")
-def _conv_transpose(use: Use) -> None:
+def _conv_transpose(use: OpDraft) -> None:
     _, channels, *spatial = use.lead(_IMAGES)
     kernel = _window(use, spatial, pads_fit_inside=True)
     group, filters = use.attr("group", (1, max(channels, 1), 2)), use.pick("filters", (3, 1, 9))
@@ -149,7 +149,7 @@ def _conv_transpose(use: Use) -> None:
 
 
 @fills("Col2Im")
-def _col2im(use: Use) -> None:
+def _col2im(use: OpDraft) -> None:
     _, rows, blocks = use.lead([3])
     taps, _ = use.attr("block_shape", [(rows, 1), (1, 1)])
     stride, dilation = (use.attr(name, [(1, 1), (2, 1)])[0] for name in ("strides", "dilations"))
@@ -159,7 +159,7 @@ def _col2im(use: Use) -> None:
 
 
 @fills("DeformConv")
-def _deform_conv(use: Use) -> None:
+def _deform_conv(use: OpDraft) -> None:
     batch, _, *spatial = use.lead([4])
     kernel = use.attr("kernel_shape", [(2, 2), (1, 1), (3, 2)])
     use.follow(3, (draw_filters(use),))
@@ -169,32 +169,32 @@ def _deform_conv(use: Use) -> None:
         (size + pads[i] + pads[2 + i] - (kernel[i] - 1) * dilations[i] - 1) // strides[i] + 1
         for i, size in enumerate(spatial)
     ]
-    use.follow(2, (batch, 2 * math.prod(kernel), *positions), Span(-2, 2))
-    use.follow(4, (batch, math.prod(kernel), *positions), Span(0, 1))
+    use.follow(2, (batch, 2 * math.prod(kernel), *positions), ValueRange(-2, 2))
+    use.follow(4, (batch, math.prod(kernel), *positions), ValueRange(0, 1))
 
 
 @fills("GridSample")
-def _grid_sample(use: Use) -> None:
+def _grid_sample(use: OpDraft) -> None:
     shape = use.lead([4])
     use.require(0 not in shape and use.dtype.is_float)
-    use.follow(1, (shape[0], 2, use.size("columns"), 2), Span(-1.5, 1.5))
+    use.follow(1, (shape[0], 2, use.size("columns"), 2), ValueRange(-1.5, 1.5))
     use.attr("mode", ("linear", "nearest", "cubic"))
     use.attr("padding_mode", ("zeros", "border", "reflection"))
 
 
 @fills("AffineGrid")
-def _affine_grid(use: Use) -> None:
+def _affine_grid(use: OpDraft) -> None:
     batch = use.size("rows")
     use.lead_with((batch, 2, 3))
     use.attr("size", [(batch, 1, 4, 2), (batch, 3, 2, 8)])
 
 
 @fills("RoiAlign")
-def _roi_align(use: Use) -> None:
+def _roi_align(use: OpDraft) -> None:
     shape, boxes = use.lead([4]), use.size("columns")
     use.require(0 not in shape)
-    use.follow(1, (boxes, 4), Span(0, 4))
-    use.follow(2, (boxes,), Span(0, shape[0] - 1, step=1))
+    use.follow(1, (boxes, 4), ValueRange(0, 4))
+    use.follow(2, (boxes,), ValueRange(0, shape[0] - 1, step=1))
     use.attr("mode", ("avg", "max"))
     for name in ("sampling_ratio", "output_height", "output_width"):
         use.attr(name, (2, 1))

@@ -7,7 +7,7 @@ from functools import partial
 
 from byoc.testing.graphs import draw_match
 from byoc.testing.recipe import NoCaseError, Recipe
-from byoc.testing.values import Span
+from byoc.testing.values import ValueRange
 from core_ir.builder import Builder
 from core_ir.graph import MAIN, Constant, Function, Origin, Value
 from core_ir.pattern import Pattern
@@ -28,25 +28,25 @@ class Layout(StrEnum):
 @dataclass(frozen=True)
 class Sketch:
     function: Function
-    spans: dict[str, Span]
+    spans: dict[str, ValueRange]
     """What each input may hold."""
     on_host: list[str]
     """The nodes that must be pinned to the host."""
 
 
-def sketch(pattern: Pattern, recipe: Recipe, span: Span, weights: str = "") -> Sketch:
+def sketch(pattern: Pattern, recipe: Recipe, span: ValueRange, weights: str = "") -> Sketch:
     """Two sketches that differ in `weights` have other values in their constants, and only that."""
     return _Sketcher(recipe, span, weights).sketch(pattern)
 
 
 class _Sketcher:
-    def __init__(self, recipe: Recipe, span: Span, weights: str) -> None:
+    def __init__(self, recipe: Recipe, span: ValueRange, weights: str) -> None:
         self._recipe = recipe
         self._span = span
         self._weights = weights
         self._builder = Builder()
         self._leaves: dict[str, Value] = {}
-        self._spans: dict[str, Span] = {}
+        self._spans: dict[str, ValueRange] = {}
         self._on_host: list[str] = []
 
     def sketch(self, pattern: Pattern) -> Sketch:
@@ -69,7 +69,9 @@ class _Sketcher:
             raise NoCaseError
         return Sketch(self._builder.function(MAIN, params, results), self._spans, self._on_host)
 
-    def _leaf(self, name: str, type_: TensorType, is_constant: bool, span: Span | None) -> Value:
+    def _leaf(
+        self, name: str, type_: TensorType, is_constant: bool, span: ValueRange | None
+    ) -> Value:
         span = span or self._span
         self._recipe.require_small(type_)
         if is_constant:
@@ -88,7 +90,7 @@ class _Sketcher:
         name: str,
         type_: TensorType,
         is_constant: bool,
-        span: Span | None,
+        span: ValueRange | None,
     ) -> Value:
         if is_constant and shares_constants:
             return self._leaves[name]

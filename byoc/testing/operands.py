@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 
 from byoc.testing.fillers import FILLERS, WITH_AXES, fills
 from byoc.testing.layer_operands import draw_filters
-from byoc.testing.use import DTYPES, Sizes, Use
-from byoc.testing.values import Span
+from byoc.testing.use import DTYPES, OpDraft, Sizes
+from byoc.testing.values import ValueRange
 from core_ir.op import find_op
 from core_ir.ops.quantisation import BYTES, limits
 from core_ir.ops.quantised import QUANTISED_OPS
 from core_ir.types import DType
 
-_POWERS_OF_TWO = Span(0.25, 0.5)
+_POWERS_OF_TWO = ValueRange(0.25, 0.5)
 _CHOICES: dict[str, Sequence[object]] = {
     "approximate": ("none", "tanh"),
     "direction": ("LEFT", "RIGHT"),
@@ -27,7 +27,7 @@ _CHOICES: dict[str, Sequence[object]] = {
 }
 
 
-def fill_in(use: Use) -> None:
+def fill_in(use: OpDraft) -> None:
     """Draw every operand and attribute."""
     if use.op in FILLERS:
         FILLERS[use.op](use)
@@ -74,46 +74,46 @@ def _broadcasting(shape: Sizes, can_grow: bool = True) -> list[Sizes]:
 
 
 @fills("Clip")
-def _clip(use: Use) -> None:
+def _clip(use: OpDraft) -> None:
     use.lead()
-    spans = [(Span(-4, -1), Span(1, 4)), (Span(0, 0), Span(6, 6))]
+    spans = [(ValueRange(-4, -1), ValueRange(1, 4)), (ValueRange(0, 0), ValueRange(6, 6))]
     for position, span in enumerate(use.pick("bounds", spans), 1):
         use.follow(position, (), span)
 
 
 @fills("PRelu")
-def _prelu(use: Use) -> None:
+def _prelu(use: OpDraft) -> None:
     use.follow_one_of(1, _broadcasting(use.lead(), can_grow=False))
 
 
 _SECOND_OPERANDS = {
-    "Div": Span(-8, 8, has_zero=False),
-    "Mod": Span(-8, 8, has_zero=False),
-    "Pow": Span(0, 3, step=1),
-    "BitShift": Span(0, 7),
+    "Div": ValueRange(-8, 8, has_zero=False),
+    "Mod": ValueRange(-8, 8, has_zero=False),
+    "Pow": ValueRange(0, 3, step=1),
+    "BitShift": ValueRange(0, 7),
 }
 
 
 @fills(*_SECOND_OPERANDS)
-def _restricted_second_operand(use: Use) -> None:
+def _restricted_second_operand(use: OpDraft) -> None:
     use.follow_one_of(1, _broadcasting(use.lead()), _SECOND_OPERANDS[use.op])
     if use.op == "Mod" and use.dtype.is_float:
         use.attr("fmod", [True])
 
 
 @fills("Where")
-def _where(use: Use) -> None:
+def _where(use: OpDraft) -> None:
     use.lead(position=1)
 
 
 @fills("Cast")
-def _cast(use: Use) -> None:
+def _cast(use: OpDraft) -> None:
     """ONNX leaves open what a negative float becomes in an unsigned type."""
-    use.lead(span=None if use.attr("to", DTYPES).is_signed else Span(0, 8))
+    use.lead(span=None if use.attr("to", DTYPES).is_signed else ValueRange(0, 8))
 
 
 @fills("ReduceProd")
-def _product(use: Use) -> None:
+def _product(use: OpDraft) -> None:
     """Whether a long product overflows depends on the order of its factors."""
     shape = use.lead(WITH_AXES)
     axes = use.attr("axes", _subsets(range(len(shape))))
@@ -121,7 +121,7 @@ def _product(use: Use) -> None:
 
 
 @fills("Gather", "GatherElements")
-def _gather(use: Use) -> None:
+def _gather(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     axis = use.attr("axis", range(len(shape)))
     count = use.size("columns")
@@ -130,20 +130,20 @@ def _gather(use: Use) -> None:
 
 
 @fills("GatherND")
-def _gather_nd(use: Use) -> None:
+def _gather_nd(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     batch = use.attr("batch_dims", range(len(shape)))
     indexed = shape[batch : batch + use.pick("depth", (1, 2))]
     use.follow(1, (*shape[:batch], use.size("columns"), len(indexed)), _indices(use, min(indexed)))
 
 
-def _indices(use: Use, size: int) -> Span:
+def _indices(use: OpDraft, size: int) -> ValueRange:
     use.require(size > 0)
-    return Span(use.pick("least index", (0, -size)), size - 1, step=1)
+    return ValueRange(use.pick("least index", (0, -size)), size - 1, step=1)
 
 
 @fills("ScatterElements", "ScatterND")
-def _scatter(use: Use) -> None:
+def _scatter(use: OpDraft) -> None:
     """ONNX leaves open which of two updates of one element wins, so there is but one."""
     shape = use.lead(WITH_AXES)
     is_reduced = use.attr("reduction", ("none", "add", "max", "min")) != "none"
@@ -158,56 +158,56 @@ def _scatter(use: Use) -> None:
 
 
 @fills("TensorScatter")
-def _tensor_scatter(use: Use) -> None:
+def _tensor_scatter(use: OpDraft) -> None:
     shape = use.lead((3, 4))
     axis = use.attr("axis", range(1, len(shape) - 1))
     length = use.pick("length", (1, 2))
     is_linear = use.attr("mode", ("linear", "circular")) == "linear"
     use.require(length <= shape[axis])
     use.follow(1, _with(shape, axis, length))
-    use.follow(2, shape[:1], Span(0, shape[axis] - length * is_linear, step=1))
+    use.follow(2, shape[:1], ValueRange(0, shape[axis] - length * is_linear, step=1))
 
 
 @fills("OneHot")
-def _one_hot(use: Use) -> None:
-    use.attr("axis", range(len(use.lead(span=Span(-4, 4, step=1))) + 1))
+def _one_hot(use: OpDraft) -> None:
+    use.attr("axis", range(len(use.lead(span=ValueRange(-4, 4, step=1))) + 1))
     use.attr("depth", (3, 5))
     use.follow(1, (2,))
 
 
 @fills("ReverseSequence")
-def _reverse_sequence(use: Use) -> None:
+def _reverse_sequence(use: OpDraft) -> None:
     shape, time = use.lead((2, 3)), use.attr("time_axis", (0, 1))
-    use.follow(1, (shape[use.attr("batch_axis", [1 - time])],), Span(0, shape[time], step=1))
+    use.follow(1, (shape[use.attr("batch_axis", [1 - time])],), ValueRange(0, shape[time], step=1))
 
 
 @fills("TopK")
-def _top_k(use: Use) -> None:
+def _top_k(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     size = shape[use.attr("axis", range(len(shape))[::-1])]
     use.require(use.attr("k", (1, size, size // 2)) > 0)
 
 
 @fills("Trilu")
-def _trilu(use: Use) -> None:
+def _trilu(use: OpDraft) -> None:
     use.lead((2, 3))
-    use.follow(1, (), Span(-2, 2, step=1))
+    use.follow(1, (), ValueRange(-2, 2, step=1))
 
 
 @fills("CumProd", "Det")
-def _long_product(use: Use) -> None:
-    use.require(0 not in (shape := use.lead((2, 3), span=Span(-1, 1))) and max(shape) <= 5)
+def _long_product(use: OpDraft) -> None:
+    use.require(0 not in (shape := use.lead((2, 3), span=ValueRange(-1, 1))) and max(shape) <= 5)
 
 
 @fills("DepthToSpace", "SpaceToDepth")
-def _blocks(use: Use) -> None:
+def _blocks(use: OpDraft) -> None:
     use.lead([4])
     use.attr("blocksize", (2, 1))
     use.attr("mode", ("DCR", "CRD"))
 
 
 @fills("Concat")
-def _concat(use: Use) -> None:
+def _concat(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     axis = use.attr("axis", range(len(shape)))
     for position in range(1, use.arity):
@@ -215,14 +215,14 @@ def _concat(use: Use) -> None:
 
 
 @fills("Split")
-def _split(use: Use) -> None:
+def _split(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     size = shape[use.attr("axis", range(len(shape)))]
     use.attr("split", [(size // 2, size - size // 2), (size - 1, 1), (1, size - 2, 1)])
 
 
 @fills("Slice")
-def _slice(use: Use) -> None:
+def _slice(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     sizes = [shape[axis] for axis in use.attr("axes", _subsets(range(len(shape))))]
     cuts: list[Callable[[int], Sizes]] = [
@@ -238,7 +238,7 @@ def _slice(use: Use) -> None:
 
 
 @fills("Pad")
-def _pad(use: Use) -> None:
+def _pad(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     none, one = (0,) * len(shape), (1,) * len(shape)
     use.attr("pads", [none + one, one + one, (*none[1:], 2, *none), (*none[1:], -1, *one)])
@@ -249,31 +249,31 @@ def _pad(use: Use) -> None:
 
 
 @fills("Reshape")
-def _reshape(use: Use) -> None:
+def _reshape(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     merged = (math.prod(shape[:2]), *shape[2:])
     use.attr("shape", [(1, *shape), (math.prod(shape),), shape[::-1], merged])
 
 
 @fills("Squeeze")
-def _squeeze(use: Use) -> None:
+def _squeeze(use: OpDraft) -> None:
     use.attr("axes", _subsets([i for i, size in enumerate(use.lead(WITH_AXES)) if size == 1]))
 
 
 @fills("Expand")
-def _expand(use: Use) -> None:
+def _expand(use: OpDraft) -> None:
     shape = use.lead()
     use.attr("shape", [(2, *shape), tuple(3 if size == 1 else size for size in shape)])
 
 
 @fills("Tile")
-def _tile(use: Use) -> None:
+def _tile(use: OpDraft) -> None:
     ones = (1,) * len(use.lead(WITH_AXES))
     use.attr("repeats", [(2, *ones[1:]), (*ones[1:], 3), (2,) * len(ones)])
 
 
 @fills("Resize")
-def _resize(use: Use) -> None:
+def _resize(use: OpDraft) -> None:
     height, width = use.lead([4])[2:]
     use.require(min(height, width) > 1)
     use.attr("axes", [(2, 3)])
@@ -292,18 +292,18 @@ def _resize(use: Use) -> None:
 
 
 @fills("QuantizeLinear", "DequantizeLinear")
-def _scale_and_zero_point(use: Use) -> None:
+def _scale_and_zero_point(use: OpDraft) -> None:
     shape = use.lead(WITH_AXES)
     use.require(use.op == "DequantizeLinear" or use.dtype == DType.FLOAT32)
     spread = use.pick("spread", [(), (shape[use.attr("axis", range(len(shape)))],)])
     use.follow(1, spread, _POWERS_OF_TWO)
-    use.follow(2, spread, Span(0, 0) if use.dtype == DType.INT32 else None)
+    use.follow(2, spread, ValueRange(0, 0) if use.dtype == DType.INT32 else None)
     if use.op == "QuantizeLinear":
         use.attr("output_dtype", [zero.dtype for zero in use.inputs[2:] if zero] or BYTES)
 
 
 @fills("QConv", "QMatMul")
-def _quantised_layer(use: Use) -> None:
+def _quantised_layer(use: OpDraft) -> None:
     if use.op == "QConv":
         channels = draw_filters(use)
     else:
@@ -315,7 +315,7 @@ def _quantised_layer(use: Use) -> None:
     use.follow(4, spread)
 
 
-def _levels(use: Use) -> None:
+def _levels(use: OpDraft) -> None:
     """Scales are powers of two, so that the float ops which a case is written in are exact."""
     least, greatest = limits(use.dtype)
     for name in find_op(use.op).signature.parameters:

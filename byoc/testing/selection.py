@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from byoc.backend import EachOp, Rule
-from byoc.partition.match import Offer
-from byoc.partition.roster import Roster
+from byoc.placement.match import RuleMatcher
+from byoc.placement.targets import TargetSet
 from byoc.testing.cases import INVALID, Case, Subject, make_case, sized_case
 from byoc.testing.graphs import pattern_of
 from byoc.testing.layouts import sketch
@@ -34,7 +34,7 @@ class Selection:
     """Why the backend left the graphs that it left."""
 
 
-def subjects_of(roster: Roster, sizes: Sequence[int]) -> list[Subject]:
+def subjects_of(roster: TargetSet, sizes: Sequence[int]) -> list[Subject]:
     (candidate,) = roster.targets
     subjects = []
     for rule in candidate.rules:
@@ -46,7 +46,7 @@ def subjects_of(roster: Roster, sizes: Sequence[int]) -> list[Subject]:
     return subjects
 
 
-def select(subject: Subject, roster: Roster, count: int, seed: int) -> Selection:
+def select(subject: Subject, roster: TargetSet, count: int, seed: int) -> Selection:
     if isinstance(subject.rule, EachOp) and subject.name in SIZED_OPS:
         return _select_sized(subject, roster)
     claimed: list[tuple[Choices, set[Feature]]] = []
@@ -62,7 +62,7 @@ def select(subject: Subject, roster: Roster, count: int, seed: int) -> Selection
     return Selection(_most_different(subject, claimed, count), reasons)
 
 
-def _select_sized(subject: Subject, roster: Roster) -> Selection:
+def _select_sized(subject: Subject, roster: TargetSet) -> Selection:
     case = sized_case(subject)
     main = case.module.main
     alone = replace(main, nodes=tuple(node for node in main.nodes if node.op == subject.name))
@@ -86,10 +86,10 @@ def _drawn(subject: Subject, attempts: int, seed: int) -> Iterator[tuple[Recipe,
             yield recipe, function
 
 
-def _claim_on(function: Function, subject: Subject, roster: Roster) -> int | str:
+def _claim_on(function: Function, subject: Subject, roster: TargetSet) -> int | str:
     """How many nodes the subject's rule takes or, if it takes none, why."""
     try:
-        offer = Offer(function, roster.targets, roster)
+        offer = RuleMatcher(function, roster.targets, roster)
     except PluginError:  # a check that raises is a fault, which the build will meet and shrink
         return len(function.nodes)
     if taken := sum(claim.rule is subject.rule for claim in offer.claims.values()):

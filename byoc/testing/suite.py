@@ -14,14 +14,13 @@ from typing import Any, ClassVar, NoReturn
 import pytest
 
 from byoc import registry
-from byoc.backend import Rule
-from byoc.options import suggest
-from byoc.partition.roster import Roster, ops_of
-from byoc.precision import tolerance_of
+from byoc.backend import Rule, tolerance_of
+from byoc.placement.targets import TargetSet, ops_of
 from byoc.report import ByocWarning
+from byoc.support.options import suggest
 from byoc.target import Target
 from byoc.testing.cases import Case, Subject, make_case
-from byoc.testing.checks import Bench, Check, FaultError, fault_of
+from byoc.testing.checks import CaseRunner, Check, FaultError, fault_of
 from byoc.testing.devices import endures, keeps_bytes
 from byoc.testing.failure import describe, shrunk
 from byoc.testing.isolation import fault_in_child
@@ -30,7 +29,7 @@ from byoc.testing.selection import Selection, select, subjects_of
 from byoc.testing.sized_ops import SIZED_OPS
 from core_ir.op import all_ops
 from core_ir.types import HOST, DType
-from json_runtime.model import EXECUTORS
+from json_runtime.execute.model import EXECUTORS
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _SAMPLED_OPS = 4
@@ -85,54 +84,54 @@ class BackendSuite:
         target, device = self._plan.target, self._plan.backend.device
         declared = tolerance_of(DType.FLOAT32, self._plan.backend.precision)
         tolerance = declared if self.tolerance is None else self.tolerance
-        self._bench = Bench(target, self.host, tolerance, "auto", device, self.device_options)
+        self._bench = CaseRunner(target, self.host, tolerance, "auto", device, self.device_options)
 
     def test_rule(self, subject: Subject) -> None:
         """Edge shapes, element types, attributes and broadcasts, with inputs left untouched."""
         selection = self._plan.selection(subject)
-        self._check_all(Bench.outputs, selection.cases)
+        self._check_all(CaseRunner.outputs, selection.cases)
         if subject not in self._bench.reached:
             _report_unreached(subject, selection)
         if self._plan.backend.takes_symbolic_sizes:
-            self._check_all(Bench.outputs, self._plan.symbolic(subject))
+            self._check_all(CaseRunner.outputs, self._plan.symbolic(subject))
 
     def test_takes_something(self) -> None:
-        self._check_all(Bench.outputs, self._plan.sample())
+        self._check_all(CaseRunner.outputs, self._plan.sample())
         if not self._bench.reached:
             pytest.fail("No case reached the backend, so this suite shows nothing.", pytrace=False)
 
     def test_escaping_inner_values(self) -> None:
-        self._check_some(Bench.outputs, self._plan.sample(Layout.ESCAPING))
+        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.ESCAPING))
 
     def test_two_matches_in_one_region(self) -> None:
-        self._check_some(Bench.outputs, self._plan.sample(Layout.SIDE_BY_SIDE))
+        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.SIDE_BY_SIDE))
 
     def test_two_regions(self) -> None:
-        self._check_some(Bench.outputs, self._plan.sample(Layout.TWO_REGIONS))
+        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.TWO_REGIONS))
 
     def test_shared_constants(self) -> None:
-        self._check_some(Bench.outputs, self._plan.sample(Layout.SHARED_CONSTANTS))
+        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.SHARED_CONSTANTS))
 
     def test_two_models_in_one_process(self) -> None:
-        self._check_some(Bench.two_models, self._with_constants())
+        self._check_some(CaseRunner.two_models, self._with_constants())
 
     def test_constants_replaced_at_load(self) -> None:
-        self._check_some(Bench.replaced_constants, self._with_constants())
+        self._check_some(CaseRunner.replaced_constants, self._with_constants())
 
     def test_concurrent_runs(self) -> None:
-        self._check_some(Bench.concurrent_runs, self._plan.sample())
+        self._check_some(CaseRunner.concurrent_runs, self._plan.sample())
 
     def test_fresh_process(self) -> None:
         if registry.find(self._plan.target.name).package is None:
             pytest.skip("the backend is registered in this process only, and not installed")
-        self._check_some(Bench.fresh_process, _few(self._plan.sample()))
+        self._check_some(CaseRunner.fresh_process, _few(self._plan.sample()))
 
     def test_executor(self, executor: str) -> None:
         """With a device, each kind of call is also made to fail, and the model must recover."""
         self._bench = replace(self._bench, executor=executor)
         cases = _few(self._plan.sample(Layout.TWO_REGIONS) or self._plan.sample())
         if self._bench.device == HOST:
-            self._check_some(Bench.outputs, cases)
+            self._check_some(CaseRunner.outputs, cases)
         elif cases and (fault := self._fault(lambda bench, _: keeps_bytes(bench), cases[0])):
             message = f"The device {self._bench.device!r} {fault.what}. {fault.details}"
             pytest.fail(message, pytrace=False)
@@ -165,7 +164,7 @@ class _Plan:
     def __init__(self, suite: type[BackendSuite]) -> None:
         self.target = Target.of(suite.target)
         self._suite = suite
-        self._roster = Roster.of([self.target], suite.host)
+        self._roster = TargetSet.of([self.target], suite.host)
         self.backend = self._roster.targets[0].backend
         self._selections: dict[Subject, Selection] = {}
         self.subjects = subjects_of(self._roster, suite.sizes)

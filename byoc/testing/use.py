@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import onnx.defs
 
 from byoc.testing.recipe import SHAPE, NoCaseError, Recipe
-from byoc.testing.values import Span
+from byoc.testing.values import ValueRange
 from core_ir.graph import Value
 from core_ir.op import find_op
 from core_ir.ops.quantisation import BYTES
@@ -38,10 +38,10 @@ class Wanted:
     dtype: DType | None = None
     dtypes: tuple[DType, ...] = DTYPES
     """To choose from, if `dtype` is not among them."""
-    span: Span | None = None
+    span: ValueRange | None = None
 
 
-class Use:
+class OpDraft:
     def __init__(
         self,
         pattern: OpPattern,
@@ -75,7 +75,9 @@ class Use:
         assert self.leader is not None
         return self.leader.dtype
 
-    def lead(self, ranks: Sequence[int] = (), position: int = 0, span: Span | None = None) -> Sizes:
+    def lead(
+        self, ranks: Sequence[int] = (), position: int = 0, span: ValueRange | None = None
+    ) -> Sizes:
         """Draw the leading operand, once, and return its shape."""
         if self.leader is None:
             wanted = replace(self._wanted, ranks=tuple(ranks) or self._wanted.ranks)
@@ -92,14 +94,14 @@ class Use:
         self.lead([len(shape)])
 
     def follow_one_of(
-        self, position: int, shapes: Sequence[Sizes], span: Span | None = None
+        self, position: int, shapes: Sequence[Sizes], span: ValueRange | None = None
     ) -> None:
         """Draw another operand with any of these shapes."""
         if position < self.arity and position not in self._operands:
             name = f"{SHAPE}{self._label} {position}"
             self.follow(position, self._recipe.pick(name, shapes, always_varies=True), span)
 
-    def follow(self, position: int, shape: Iterable[int], span: Span | None = None) -> None:
+    def follow(self, position: int, shape: Iterable[int], span: ValueRange | None = None) -> None:
         """Draw another operand, unless the pattern lacks it or it has been drawn."""
         self._operand(position, Wanted(tuple(shape), dtype=self.dtype, span=span))
 

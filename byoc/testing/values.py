@@ -14,7 +14,7 @@ from core_ir.types import Array, DType, TensorType
 
 
 @dataclass(frozen=True)
-class Span:
+class ValueRange:
     """The values from `low` to `high`, both included."""
 
     low: float
@@ -34,5 +34,5 @@ class Span:
         return np.array(random.choice(values, cast(tuple[int], type_.shape)), type_.dtype.numpy)
 
 
-SPANS = (Span(-8, 8), Span(0.25, 8), Span(0.25, 0.75), Span(1, 1.25))
+SPANS = (ValueRange(-8, 8), ValueRange(0.25, 8), ValueRange(0.25, 0.75), ValueRange(1, 1.25))
 """A case uses the first in which its results are finite. Log and Acos need the later ones."""

@@ -12,7 +12,7 @@ from core_ir.types import Array
 from json_runtime import Artifact, Device, Runtime, RuntimeModule
 from json_runtime.module import Kernel
 from json_runtime.native import NativeKernel
-from json_runtime.runtimes import DEVICES, RUNTIMES
+from json_runtime.plugin.discovery import DEVICES, RUNTIMES
 
 _INJECTED_STATUS = 54321
 INJECTED = f"status {_INJECTED_STATUS}"

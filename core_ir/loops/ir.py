@@ -13,6 +13,33 @@ from core_ir.dim import Dim, Symbol
 from core_ir.expr import Expr
 from core_ir.types import DType
 
+__all__ = [
+    "Allocate",
+    "Assign",
+    "Barrier",
+    "Block",
+    "Buffer",
+    "CopyBytes",
+    "Define",
+    "DefineIndex",
+    "Exchange",
+    "Fail",
+    "For",
+    "Grid",
+    "If",
+    "Invoke",
+    "Kernel",
+    "Launch",
+    "Load",
+    "Prefetch",
+    "Share",
+    "Shuffle",
+    "Statement",
+    "Store",
+    "Variable",
+    "Vector",
+]
+
 
 @dataclass(frozen=True)
 class Buffer:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from core_ir.expr import Apply, Expr, IndexValue, Literal
 from core_ir.loops import ir
 
+__all__ = ["kernel_text"]
+
 _OPERATORS = {
     "add": "+",
     "sub": "-",

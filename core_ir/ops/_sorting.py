@@ -8,7 +8,7 @@ from core_ir.compute import Tensor
 from core_ir.dim import MAX_SIZE, Dim, bounds
 from core_ir.expr import Expr, as_expr, identity_of, select
 from core_ir.loops.builder import LoopBuilder
-from core_ir.procedure import Operand, Output, Procedure
+from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.types import Array, DType, TensorType
 
 
@@ -37,7 +37,7 @@ def first_in_order(keys: Tensor, count: Dim, eligible: Tensor | None = None) -> 
         return np.where(np.take_along_axis(mask, order, 1), order, -1).astype(np.int64)
 
     def write(
-        loops: LoopBuilder, out: Output, values: Operand, mask: Operand | None = None
+        loops: LoopBuilder, out: Writable, values: Readable, mask: Readable | None = None
     ) -> None:
         with loops.loop(rows) as row:
             heap = _Heap(loops, out, values, row, count, items, keys.shape[2])
@@ -52,14 +52,14 @@ class _Heap:
     """One row of the output, with the greatest of its items at the root."""
 
     loops: LoopBuilder
-    output: Output
-    keys: Operand
+    output: Writable
+    keys: Readable
     row: Dim
     capacity: Dim
     items: Dim
     columns: Dim
 
-    def select(self, mask: Operand | None) -> Expr:
+    def select(self, mask: Readable | None) -> Expr:
         """Make it a heap of the least items, and return how many it holds."""
 
         def is_eligible(item: Dim) -> Expr:

@@ -13,7 +13,7 @@ from core_ir.loops.builder import LoopBuilder
 from core_ir.op import primitive
 from core_ir.ops._common import only, require_axes, require_kind
 from core_ir.primitives import COMBINERS
-from core_ir.procedure import Operand, Output, Procedure
+from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.shapes import normal_axis
 from core_ir.spelling import Contents, Results, Use, fixed, reads, writes
 from core_ir.types import Array
@@ -49,7 +49,7 @@ def _totals(x: Tensor, combiner: str, reverse: bool) -> Tensor:
         with np.errstate(all="ignore"):
             return np.asarray(combine.accumulate(array[:, ::step], 1, array.dtype)[:, ::step])
 
-    def write(loops: LoopBuilder, output: Output, terms: Operand) -> None:
+    def write(loops: LoopBuilder, output: Writable, terms: Readable) -> None:
         def at(time: Dim) -> tuple[Dim, ...]:
             return i, length - 1 - time if reverse else time, j
 

@@ -17,7 +17,7 @@ from core_ir.ops._parts import cut
 from core_ir.ops._sorting import first_in_order, sort_key
 from core_ir.ops.search import indices_of_non_zero
 from core_ir.primitives import FUNCTIONS
-from core_ir.procedure import Operand, Output, Procedure
+from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.spelling import Results, Use, flag, reads
 from core_ir.types import Array, DType
 
@@ -88,11 +88,11 @@ def _keep_in_numpy(corners: Array, order: Array, most: Array, limit: Array) -> A
 def _keep_in_loops(
     shape: Sequence[Dim],
     loops: LoopBuilder,
-    kept: Output,
-    corners: Operand,
-    order: Operand,
-    most: Operand,
-    limit: Operand,
+    kept: Writable,
+    corners: Readable,
+    order: Readable,
+    most: Readable,
+    limit: Readable,
 ) -> None:
     batches, classes, boxes = shape
 

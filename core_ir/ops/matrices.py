@@ -9,7 +9,7 @@ from core_ir.graph import Value
 from core_ir.loops.builder import LoopBuilder
 from core_ir.op import primitive
 from core_ir.ops._common import require, require_kind
-from core_ir.procedure import Operand, Output, Procedure
+from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.shapes import same
 from core_ir.spelling import Results, Use, reads
 from core_ir.types import Array, DType
@@ -69,7 +69,7 @@ def _eliminated(x: Tensor) -> Tensor:
                 a[:, k + 1 :, k:] -= factors[:, :, None] * a[:, k, None, k:]
         return a
 
-    def write(loops: LoopBuilder, a: Output, given: Operand) -> None:
+    def write(loops: LoopBuilder, a: Writable, given: Readable) -> None:
         with loops.loop(count) as n:
             with loops.loop(size) as i, loops.loop(size) as j:
                 a.store((n, i, j), given.load((n, i, j)))
@@ -85,7 +85,7 @@ def _eliminated(x: Tensor) -> Tensor:
     return Procedure(x.type, (x,), reference, write)
 
 
-def _swap_in_pivot(loops: LoopBuilder, a: Output, n: Dim, k: Dim, size: Dim) -> None:
+def _swap_in_pivot(loops: LoopBuilder, a: Writable, n: Dim, k: Dim, size: Dim) -> None:
     best, largest = loops.variable(as_expr(k)), loops.variable(as_expr(-1, DType.FLOAT64))
     with loops.loop(size - k) as below:
         magnitude = abs(a.load((n, k + below, k)))

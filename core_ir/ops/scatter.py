@@ -24,7 +24,7 @@ from core_ir.ops._common import (
 )
 from core_ir.ops.gather import position
 from core_ir.primitives import COMBINERS
-from core_ir.procedure import Operand, Output, Procedure
+from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.shapes import flatten, normal_axis, same
 from core_ir.spelling import Results, Use, needs_opset, reads
 from core_ir.types import Array, DType, Shape
@@ -150,7 +150,9 @@ def _update_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Te
                 COMBINERS[reduction].at(result, at, new)
         return result
 
-    def write(loops: LoopBuilder, output: Output, old: Operand, at: Operand, new: Operand) -> None:
+    def write(
+        loops: LoopBuilder, output: Writable, old: Readable, at: Readable, new: Readable
+    ) -> None:
         with loops.loop(height) as i, loops.loop(width) as j:
             output.store((i, j), old.load((i, j)))
         with loops.loop(rows.shape[0]) as n:

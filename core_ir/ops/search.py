@@ -13,7 +13,7 @@ from core_ir.loops.builder import LoopBuilder
 from core_ir.loops.ir import Fail
 from core_ir.op import primitive
 from core_ir.ops._common import converted, require, reshaped
-from core_ir.procedure import Operand, Output, Procedure
+from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.shapes import normal_axis
 from core_ir.spelling import Results, Use, reads, writes
 from core_ir.types import Array, DType, TensorType
@@ -32,7 +32,7 @@ def non_zero(x: Tensor, *, count: Dim) -> Tensor:
             raise RunError(_MISCOUNTED)
         return np.array(np.nonzero(array), np.int64)
 
-    def write(loops: LoopBuilder, output: Output, operand: Operand) -> None:
+    def write(loops: LoopBuilder, output: Writable, operand: Readable) -> None:
         found = loops.variable(as_expr(0))
         with ExitStack() as nest:
             index = tuple(nest.enter_context(loops.loop(extent)) for extent in x.shape)

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 from core_ir.errors import ArtifactError
 from core_ir.types import Array
-from json_runtime.module import HostRuntime, Kernel, RuntimeModule
+from json_runtime import HostRuntime, RuntimeModule
+from json_runtime.module import Kernel
 from json_runtime.native import ThreadPool
-from json_runtime.shared_library import SharedLibrary
-from json_runtime.workers import Workers
+from json_runtime.provisional import SharedLibrary, WorkerThreads
 
 
 class CRuntime(HostRuntime):
@@ -25,7 +25,7 @@ class CRuntime(HostRuntime):
     def thread_pool(self) -> ThreadPool:
         if self._library is None:
             raise ArtifactError("the artifact lacks the thread pool of its host, 'c'")
-        workers = Workers(self.threads, self._library.address)
+        workers = WorkerThreads(self.threads, self._library.address)
         self._cleanup.callback(lambda: workers.close())  # which keeps them alive until then
         return workers.pool
 

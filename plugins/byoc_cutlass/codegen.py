@@ -8,8 +8,8 @@ from contextvars import copy_context
 from typing import TypeVar
 
 from byoc.generated import Generated, KernelCall
-from byoc.progress import scope, track
-from byoc_cutlass.cutting import Cut, Product
+from byoc.provisional import scope, track
+from byoc_cutlass.cutting import Cut, TemplateCall
 from byoc_cutlass.instances import Precision
 from byoc_cutlass.kernels import CudaKernel
 from byoc_cutlass.products import rewrite_products
@@ -26,7 +26,7 @@ Done = TypeVar("Done")
 def generate(module: IRModule, arch: str, precision: Precision, tune: bool) -> Generated:
     cuts = {region.name: _cut(region, precision) for region in module.regions}
     steps = [step for cut in cuts.values() for step in cut.steps]
-    problems = dict.fromkeys(step.problem for step in steps if isinstance(step, Product))
+    problems = dict.fromkeys(step.problem for step in steps if isinstance(step, TemplateCall))
     if tune:
         tiles = measured_tiles(problems, arch)
     else:
@@ -39,7 +39,7 @@ def generate(module: IRModule, arch: str, precision: Precision, tune: bool) -> G
     others = _on_every_core(lambda symbol: kernels[symbol].module(arch), list(kernels), "kernels")
     launches = {p: p.module(tile, code[p.instance(tile)], arch) for p, tile in tiles.items()}
 
-    def call(step: Product | CudaKernel) -> KernelCall:
+    def call(step: TemplateCall | CudaKernel) -> KernelCall:
         if isinstance(step, CudaKernel):
             return step.call
         (symbol,) = launches[step.problem].symbols

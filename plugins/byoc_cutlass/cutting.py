@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from byoc.generated import Argument, KernelCall, NamedConstant, Param, Result, Temporary
 from byoc_cutlass.kernels import CudaKernel, to_cuda
 from byoc_cutlass.layout import RESHAPES
-from byoc_cutlass.problems import Problem
+from byoc_cutlass.problems import GemmProblem
 from byoc_cutlass.products import Rewritten
-from core_ir.builder import Builder
 from core_ir.graph import Constant, Function, Node, Origin, Value
-from core_ir.traversal import post_order
+from core_ir.provisional import Builder, post_order
 from core_ir.types import Array
 
 _VIEWS = ("Cast", "Transpose", *RESHAPES)
@@ -18,8 +17,8 @@ _VIEWS = ("Cast", "Transpose", *RESHAPES)
 
 
 @dataclass(frozen=True)
-class Product:
-    problem: Problem
+class TemplateCall:
+    problem: GemmProblem
     arguments: tuple[Argument, ...]
     origins: tuple[Origin, ...]
 
@@ -32,7 +31,7 @@ class Cut:
     """Other ops are put off until a product or a result needs them, so that most of them fuse."""
 
     def __init__(self, rewritten: Rewritten) -> None:
-        self.steps: list[Product | CudaKernel] = []
+        self.steps: list[TemplateCall | CudaKernel] = []
         self.constants: dict[str, Array] = {}
         self.baked = set(rewritten.baked)
         self._function = function = rewritten.function
@@ -58,11 +57,11 @@ class Cut:
                 copies[position] = value
         return copies
 
-    def _multiply(self, node: Node, problem: Problem) -> None:
+    def _multiply(self, node: Node, problem: GemmProblem) -> None:
         operands = [self._unshaped(value) for value in node.operands]
         self._compute(operands)
         arguments = (*map(self._argument, operands), self._allocate(node.output))
-        self.steps.append(Product(problem, arguments, node.origins))
+        self.steps.append(TemplateCall(problem, arguments, node.origins))
 
     def _compute(self, values: Sequence[Value]) -> None:
         wanted = dict.fromkeys(filter(self._is_pending, values))

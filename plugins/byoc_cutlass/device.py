@@ -6,12 +6,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from byoc_cutlass.driver import Driver, Graph, Launch
+from byoc_cutlass.driver import Driver, Graph, KernelLaunch
 from byoc_cutlass.gpu import GpuDriver
 from core_ir.errors import RunError
 from core_ir.types import Array
-from json_runtime.device import Device
-from json_runtime.memory import POISON, address_of, align_up
+from json_runtime import Device
+from json_runtime.provisional import POISON, address_of, align_up
 
 STATUS_BYTES = 4
 LONGEST_SEQUENCE = 16
@@ -36,8 +36,8 @@ class CudaDevice(Device):
         super().__init__(options)
         self.driver = _driver(self.options)
         self.hardware = self.driver.name
-        self._gathered: list[Launch] | None = None
-        self._graphs: dict[tuple[Launch, ...], Graph | None] = {}
+        self._gathered: list[KernelLaunch] | None = None
+        self._graphs: dict[tuple[KernelLaunch, ...], Graph | None] = {}
         self._statuses: list[tuple[ctypes.c_int32, Sequence[str]]] = []
         self._staged = 0
         self._acquired = ExitStack()
@@ -72,7 +72,7 @@ class CudaDevice(Device):
         self._flush()
         self.driver.fill(address, POISON, nbytes)
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: KernelLaunch) -> None:
         if self._gathered is None:
             self.driver.launch(launch)
         else:
@@ -144,7 +144,7 @@ class CudaDevice(Device):
         for launch in launches:
             self.driver.launch(launch)
 
-    def _graph_of(self, launches: tuple[Launch, ...]) -> Graph | None:
+    def _graph_of(self, launches: tuple[KernelLaunch, ...]) -> Graph | None:
         """None the first time: sizes that never come again are not worth a graph."""
         if len(launches) == 1 or not self.options.graphs:
             return None
@@ -157,7 +157,7 @@ class CudaDevice(Device):
         self._graphs[launches] = graph
         return graph
 
-    def _captured(self, launches: Sequence[Launch]) -> Graph:
+    def _captured(self, launches: Sequence[KernelLaunch]) -> Graph:
         self.driver.begin_capture()
         try:
             for launch in launches:

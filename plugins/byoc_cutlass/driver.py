@@ -14,20 +14,20 @@ Function: TypeAlias = Any
 Graph: TypeAlias = Any
 
 
-class Span(NamedTuple):
+class MemorySpan(NamedTuple):
     address: int
     nbytes: int
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class KernelLaunch:
     function: Function
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
     arguments: tuple[bytes, ...]
     """The value of each parameter, as the kernel lays it out."""
-    spans: tuple[Span, ...]
+    spans: tuple[MemorySpan, ...]
     """The global memory that it has a right to. Only the simulator can hold it to that."""
 
 
@@ -69,7 +69,7 @@ class Driver(ABC):
         """Raise a function's limit of dynamic shared memory, which starts at 48 KB in all."""
 
     @abstractmethod
-    def launch(self, launch: Launch) -> None: ...
+    def launch(self, launch: KernelLaunch) -> None: ...
 
     @abstractmethod
     def begin_capture(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, get_args
 
-from byoc_cutlass.driver import Driver, Function, Graph, Launch
+from byoc_cutlass.driver import Driver, Function, Graph, KernelLaunch
 from byoc_cutlass.launches import Arch, DeviceKernel
 from core_ir.errors import ArtifactError, RunError
 
@@ -89,7 +89,7 @@ class GpuDriver(Driver):
         attribute = self._cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._call("cuFuncSetAttribute", function, attribute, nbytes)
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: KernelLaunch) -> None:
         # The driver takes an array of pointers to the values, and copies them before it returns.
         values = (ctypes.c_char_p * len(launch.arguments))(*launch.arguments)
         shape = *launch.grid, *launch.block, launch.shared_bytes

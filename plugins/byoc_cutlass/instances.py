@@ -20,7 +20,7 @@ _INSTRUCTIONS: dict[Precision, Shape] = {"fp32": (1, 1, 1), "tf32": (16, 8, 8), 
 _WARP = 32
 
 
-class Activation(IntEnum):
+class EpilogueActivation(IntEnum):
     NONE = 0
     RELU = 1
     GELU_ERF = 2
@@ -90,7 +90,7 @@ class Instance:
             # A deeper pipeline needs asynchronous copies, which move four bytes at least.
             "STAGES": 2 if is_half and self.operand_alignment == 1 else self.tile.stages,
             "THREADS": self.tile.threads,
-        } | {activation.name: activation.value for activation in Activation}
+        } | {activation.name: activation.value for activation in EpilogueActivation}
         headers = ("arch/mma", "gemm/gemm", "layout/matrix", "numeric_types")
         lines = [f"#include <cutlass/{header}.h>" for header in headers]
         lines += [f"using {name} = {definition};" for name, definition in types.items()]

@@ -18,8 +18,8 @@ import msgspec
 
 from core_ir.dim import Dim
 from core_ir.errors import ArtifactError
-from json_runtime.module import RuntimeModule
-from json_runtime.records import Record, to_size
+from json_runtime import RuntimeModule
+from json_runtime.provisional import Record, to_size
 
 RUNTIME = DEVICE = "cuda"
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from byoc.generated import derived_name
-from core_ir.builder import Builder
 from core_ir.dim import Dim, product
-from core_ir.evaluate import evaluate_op
 from core_ir.graph import Constant, Node, Value
+from core_ir.provisional import Builder, evaluate_op
 from core_ir.types import DType, Shape
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
-from byoc.cache import Shelf
+from byoc.cache import DiskCache
 from core_ir.errors import PluginError
 
 _COMPILER = ("cuda-bindings", "nvidia-cuda-nvrtc")
@@ -17,7 +17,7 @@ _HEADERS = {
 }
 _FLAGS = ("--std=c++17", "-default-device", "-DNDEBUG")
 _MOST_LINES_SHOWN = 40
-_COMPILED = Shelf("cutlass")
+_COMPILED = DiskCache("cutlass")
 
 
 def why_missing() -> str | None:

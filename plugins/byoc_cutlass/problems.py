@@ -6,19 +6,19 @@ from typing import Literal
 
 from byoc_cutlass.instances import (
     LARGEST_CONV_BYTES,
-    Activation,
     Compiled,
+    EpilogueActivation,
     Instance,
     Precision,
     Tile,
 )
 from byoc_cutlass.launches import Pointer, integer, kernel_module, real
 from core_ir.dim import Dim, Symbol, ceil_div, symbols
-from json_runtime.module import RuntimeModule
+from json_runtime import RuntimeModule
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmProblem:
     """A call of it has the two factors, the bias and the residual if any, and then the result."""
 
     template: Literal["gemm", "conv"]
@@ -38,7 +38,7 @@ class Problem:
     b_is_row_major: bool
     has_bias: bool
     has_residual: bool
-    activation: Activation
+    activation: EpilogueActivation
     alpha: float
 
     @property

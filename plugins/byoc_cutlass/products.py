@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from byoc_cutlass.instances import WIDE_ACCESS, Precision
 from byoc_cutlass.layout import LayoutBuilder, dense_strides
-from byoc_cutlass.problems import Problem
+from byoc_cutlass.problems import GemmProblem
 from byoc_cutlass.rules import RULES, activation_of
 from core_ir.dim import Dim
 from core_ir.graph import Constant, Function, Node, Value
 from core_ir.pattern import Match, matches
-from core_ir.rewrite import expand_composites, inline_fused, origins_of, rewired, without_dead_nodes
+from core_ir.provisional import origins_of, rewired, without_dead_nodes
+from core_ir.rewrite import expand_composites, inline_fused
 from core_ir.types import DType, Shape, TensorType
 
 _TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -21,7 +22,7 @@ _BATCH_AXES = 2
 @dataclass(frozen=True)
 class Rewritten:
     function: Function
-    problems: Mapping[Node, Problem]
+    problems: Mapping[Node, GemmProblem]
     """The nodes that are launches of a template. All others are defined ops."""
     baked: set[str]
 
@@ -85,7 +86,7 @@ class _Rewriter(LayoutBuilder):
     def __init__(self, precision: Precision) -> None:
         super().__init__()
         self.renamed: dict[Value, Value] = {}
-        self.problems: dict[Node, Problem] = {}
+        self.problems: dict[Node, GemmProblem] = {}
         self._precision = precision
 
     def keep(self, node: Node) -> None:
@@ -194,7 +195,7 @@ class _Rewriter(LayoutBuilder):
         if "scale" in match:
             alpha = float(match.constant("scale").data.item())
             self.baked.add(match["scale"].name)
-        self.problems[node] = Problem(
+        self.problems[node] = GemmProblem(
             precision=self._precision_of(match),
             nbytes=tuple(value.type.nbytes for value in (*operands, result)),
             has_bias="bias" in match,

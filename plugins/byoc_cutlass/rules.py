@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from byoc.backend import Reject, Rule, Verdict
-from byoc_cutlass.instances import LARGEST_CONV_BYTES, Activation
+from byoc_cutlass.instances import LARGEST_CONV_BYTES, EpilogueActivation
 from core_ir.dim import proves_at_most
 from core_ir.pattern import Match, Pattern, const, either, maybe, op, optional, value
 
@@ -12,16 +12,16 @@ _FLOATS = ("float32", "float16")
 _LARGEST_FILTER = 32
 """CUTLASS keeps one bit of a 32-bit mask for each row and each column of a filter."""
 _ACTIVATIONS = {
-    "Relu": Activation.RELU,
-    "Gelu": Activation.GELU_ERF,
-    "Swish": Activation.SILU,
-    "Sigmoid": Activation.SILU,
+    "Relu": EpilogueActivation.RELU,
+    "Gelu": EpilogueActivation.GELU_ERF,
+    "Swish": EpilogueActivation.SILU,
+    "Sigmoid": EpilogueActivation.SILU,
 }
 
 
-def activation_of(match: Match) -> Activation:
+def activation_of(match: Match) -> EpilogueActivation:
     found = (_ACTIVATIONS[node.op] for node in match.nodes if node.op in _ACTIVATIONS)
-    return next(found, Activation.NONE)
+    return next(found, EpilogueActivation.NONE)
 
 
 def _with_epilogue(product: Pattern) -> Pattern:

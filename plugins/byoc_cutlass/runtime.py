@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from byoc_cutlass.device import STATUS_BYTES, CudaDevice
-from byoc_cutlass.driver import Function, Launch, Span
+from byoc_cutlass.driver import Function, KernelLaunch, MemorySpan
 from byoc_cutlass.launches import DeviceKernel, Integer, Parameter, Pointer, Real, kernel_of
 from core_ir.errors import ArtifactError, RunError
 from core_ir.types import Array
-from json_runtime.device import DeviceTensor
-from json_runtime.module import Kernel, Runtime, RuntimeModule
-from json_runtime.sizes import Resolver, symbols_in
+from json_runtime import DeviceTensor, Runtime, RuntimeModule
+from json_runtime.module import Kernel
+from json_runtime.provisional import SizeResolver, symbols_in
 
 _KEPT_LAUNCHES = 4096
 _LARGEST_EXTENT = 2**31 - 1
@@ -44,14 +44,14 @@ class CudaRuntime(Runtime):
 
 
 class _Launcher:
-    """Equal calls give the very same `Launch`, by which the device knows a sequence again."""
+    """Equal calls give the very same `KernelLaunch`, by which the device knows a sequence again."""
 
     def __init__(
         self, device: CudaDevice, kernel: DeviceKernel, code: _Code, messages: Sequence[str]
     ) -> None:
         self._device, self._kernel, self._code = device, kernel, code
         self._symbols = [symbols_in([size]) for size in kernel.sizes]
-        self._status = [Span(device.new_status(messages), STATUS_BYTES)] if messages else []
+        self._status = [MemorySpan(device.new_status(messages), STATUS_BYTES)] if messages else []
         self._launch = functools.lru_cache(_KEPT_LAUNCHES)(self._new_launch)
         if isinstance(kernel.shared_bytes, int):  # so that a GPU with too little fails at load
             self._allow(kernel.shared_bytes)
@@ -63,9 +63,9 @@ class _Launcher:
 
     def _new_launch(
         self, buffers: tuple[tuple[int, int], ...], dims: Sequence[int]
-    ) -> Launch | None:
+    ) -> KernelLaunch | None:
         kernel = self._kernel
-        sizes = Resolver({s: dim for (s,), dim in zip(self._symbols, dims, strict=True)})
+        sizes = SizeResolver({s: dim for (s,), dim in zip(self._symbols, dims, strict=True)})
         grid, block = (tuple(map(sizes.value, each)) for each in (kernel.grid, kernel.block))
         if min(grid) <= 0:
             return None
@@ -78,16 +78,18 @@ class _Launcher:
                 f" and is given one of {largest}"
             )
         self._allow(shared_bytes := sizes.value(kernel.shared_bytes))
-        spans = (*(Span(*buffer) for buffer in buffers), *self._status)
+        spans = (*(MemorySpan(*buffer) for buffer in buffers), *self._status)
         arguments = tuple(self._packed(each, spans, sizes) for each in kernel.parameters)
-        return Launch(self._code.function, grid, block, shared_bytes, arguments, spans)
+        return KernelLaunch(self._code.function, grid, block, shared_bytes, arguments, spans)
 
     def _allow(self, shared_bytes: int) -> None:
         if shared_bytes > self._code.allowed_shared_bytes:
             self._device.driver.allow_shared_bytes(self._code.function, shared_bytes)
             self._code.allowed_shared_bytes = shared_bytes
 
-    def _packed(self, parameter: Parameter, spans: Sequence[Span], sizes: Resolver) -> bytes:
+    def _packed(
+        self, parameter: Parameter, spans: Sequence[MemorySpan], sizes: SizeResolver
+    ) -> bytes:
         match parameter:
             case Pointer(position):
                 return struct.pack("<Q", spans[position].address)

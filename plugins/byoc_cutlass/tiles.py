@@ -1,7 +1,7 @@
 """The tiles that there are, and the heuristic that picks one."""
 
 from byoc_cutlass.instances import WIDE_ACCESS, Precision, Tile
-from byoc_cutlass.problems import Problem
+from byoc_cutlass.problems import GemmProblem
 from core_ir.dim import Dim, evaluate, symbols
 
 MULTIPROCESSORS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90": 132}
@@ -21,14 +21,14 @@ _TILES: dict[Precision, tuple[Tile, ...]] = {
 }
 
 
-def candidates(problem: Problem) -> tuple[Tile, ...]:
+def candidates(problem: GemmProblem) -> tuple[Tile, ...]:
     """Narrow accesses take a predicate each, which leaves a large tile short of registers."""
     tiles = _TILES[problem.precision]
     narrowest = min(problem.operand_alignment, problem.output_alignment)
     return tiles if narrowest == WIDE_ACCESS[problem.precision] else tiles[-1:]
 
 
-def estimated_tile(problem: Problem, arch: str) -> Tile:
+def estimated_tile(problem: GemmProblem, arch: str) -> Tile:
     """The largest that fits in the result and gives every multiprocessor a block."""
 
     def fills(tile: Tile) -> bool:

@@ -8,26 +8,26 @@ from functools import cached_property
 
 import numpy as np
 
-from byoc.cache import Shelf
-from byoc.progress import track
+from byoc.cache import DiskCache
+from byoc.provisional import track
 from byoc_cutlass.device import LONGEST_SEQUENCE, CudaDevice
 from byoc_cutlass.instances import Tile
-from byoc_cutlass.problems import Problem
+from byoc_cutlass.problems import GemmProblem
 from byoc_cutlass.runtime import CudaRuntime
 from byoc_cutlass.tiles import candidates, typical
 from core_ir.errors import ArtifactError, OptionError
-from json_runtime.device import DeviceTensor
+from json_runtime import DeviceTensor
 
 log = logging.getLogger("byoc.cutlass")
 
-_TILES = Shelf("cutlass-tiles")
+_TILES = DiskCache("cutlass-tiles")
 _FILLER = 0x3C
 """A byte that makes an ordinary number of each element type."""
 _LAUNCHES, _ROUNDS = LONGEST_SEQUENCE - 1, 5
 """The first two rounds load the code and capture its graph, and so are never the fastest."""
 
 
-def measured_tiles(problems: Collection[Problem], arch: str) -> dict[Problem, Tile]:
+def measured_tiles(problems: Collection[GemmProblem], arch: str) -> dict[GemmProblem, Tile]:
     """What was measured once is remembered, and then needs no GPU."""
     with ExitStack() as cleanup:
         tuner = _Tuner(arch, cleanup)
@@ -38,7 +38,7 @@ class _Tuner:
     def __init__(self, arch: str, cleanup: ExitStack) -> None:
         self._arch, self._cleanup = arch, cleanup
 
-    def best(self, problem: Problem) -> Tile:
+    def best(self, problem: GemmProblem) -> Tile:
         tiles = candidates(problem)
         key = (self._arch, repr(problem), tiles)
         best = _TILES.recall(key, Tile) if len(tiles) > 1 else tiles[0]
@@ -65,7 +65,7 @@ class _Tuner:
         runtime.device = self._device
         return runtime
 
-    def _seconds(self, problem: Problem, tile: Tile) -> float:
+    def _seconds(self, problem: GemmProblem, tile: Tile) -> float:
         runtime = self._runtime
         module = problem.module(tile, problem.instance(tile).compile(self._arch), self._arch)
         (kernel,) = runtime.load(module, {}).values()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from byoc_dnnl.library import Algorithm
 
 
-class Activation(NamedTuple):
+class Eltwise(NamedTuple):
     algorithm: Algorithm
     alpha: float = 0.0
     beta: float = 0.0
@@ -19,19 +19,19 @@ class Activation(NamedTuple):
 
 _GELUS = {"none": Algorithm.GELU_ERF, "tanh": Algorithm.GELU_TANH}
 
-ACTIVATIONS: Mapping[str, Callable[..., Activation]] = {
-    "Abs": lambda: Activation(Algorithm.ABS),
-    "Elu": lambda alpha: Activation(Algorithm.ELU, alpha),
-    "Gelu": lambda approximate: Activation(_GELUS[approximate]),
-    "HardSigmoid": lambda alpha, beta: Activation(Algorithm.HARD_SIGMOID, alpha, beta),
-    "HardSwish": lambda: Activation(Algorithm.HARD_SWISH, 1 / 6, 0.5),
-    "LeakyRelu": lambda alpha: Activation(Algorithm.RELU, alpha),
-    "Neg": lambda: Activation(Algorithm.LINEAR, -1.0),
-    "Relu": lambda: Activation(Algorithm.RELU),
-    "Sigmoid": lambda: Activation(Algorithm.LOGISTIC),
-    "Sqrt": lambda: Activation(Algorithm.SQRT),
-    "Swish": lambda alpha: Activation(Algorithm.SWISH, alpha),
-    "Tanh": lambda: Activation(Algorithm.TANH),
+ACTIVATIONS: Mapping[str, Callable[..., Eltwise]] = {
+    "Abs": lambda: Eltwise(Algorithm.ABS),
+    "Elu": lambda alpha: Eltwise(Algorithm.ELU, alpha),
+    "Gelu": lambda approximate: Eltwise(_GELUS[approximate]),
+    "HardSigmoid": lambda alpha, beta: Eltwise(Algorithm.HARD_SIGMOID, alpha, beta),
+    "HardSwish": lambda: Eltwise(Algorithm.HARD_SWISH, 1 / 6, 0.5),
+    "LeakyRelu": lambda alpha: Eltwise(Algorithm.RELU, alpha),
+    "Neg": lambda: Eltwise(Algorithm.LINEAR, -1.0),
+    "Relu": lambda: Eltwise(Algorithm.RELU),
+    "Sigmoid": lambda: Eltwise(Algorithm.LOGISTIC),
+    "Sqrt": lambda: Eltwise(Algorithm.SQRT),
+    "Swish": lambda alpha: Eltwise(Algorithm.SWISH, alpha),
+    "Tanh": lambda: Eltwise(Algorithm.TANH),
 }
 """Each takes the attributes of its op. Clip is apart, since its bounds are operands."""
 

@@ -84,7 +84,7 @@ def why_missing() -> str | None:
     return f"oneDNN is not installed: install byoc-compiler with the extra [dnnl] ({_PACKAGE})"
 
 
-class Session:
+class Engine:
     """An engine and a stream. Every object made through it lives until `close`."""
 
     def __init__(self) -> None:

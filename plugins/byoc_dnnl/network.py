@@ -6,39 +6,38 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_float
 from dataclasses import dataclass
 
-from byoc_dnnl.algorithms import Activation
+from byoc_dnnl.algorithms import Eltwise
 from byoc_dnnl.library import (
     ANY_FORMAT,
     FLOAT32,
     USER_SCRATCHPAD,
     Arg,
+    Engine,
     ExecArg,
     Handle,
-    Session,
     dims,
 )
 from core_ir.types import Array, DType
-from json_runtime.memory import ALIGNMENT, address_of, allocate
-from json_runtime.planner import Block, lifetimes, plan_memory
+from json_runtime.provisional import ALIGNMENT, Block, address_of, allocate, lifetimes, plan_memory
 
 Shape = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Storage:
+class Backing:
     """A constant's memory, a buffer of the region's call or, with neither, part of the arena."""
 
     nbytes: int
     constant: Array | None = None
     buffer: int | None = None
-    successor: Storage | None = None
+    successor: Backing | None = None
     """The storage that it has become part of, to save a copy."""
 
     @property
     def in_arena(self) -> bool:
         return self.constant is None and self.buffer is None
 
-    def resolved(self) -> Storage:
+    def resolved(self) -> Backing:
         storage = self
         while storage.successor:
             storage = storage.successor
@@ -46,17 +45,17 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class DnnlTensor:
     shape: Shape
     layout: Handle
-    storage: Storage
+    storage: Backing
     dtype = DType.FLOAT32.numpy
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Primitive:
     descriptor: Handle
-    tensors: Mapping[Arg, Tensor]
+    tensors: Mapping[Arg, DnnlTensor]
     is_copy: bool = False
     """Whether it only moves bytes, from one layout to the same."""
 
@@ -65,9 +64,9 @@ class Network:
     """Records primitives. A tensor keeps the layout that its producer chose, until a reader
     wants another."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Engine) -> None:
         self._session = session
-        self._steps: list[_Step] = []
+        self._steps: list[_Primitive] = []
 
     def any_layout(self, shape: Shape) -> Handle:
         """Leaves the choice to the primitive."""
@@ -77,28 +76,28 @@ class Network:
         """Row-major, unless `strides` are given."""
         return self._layout("with_strides", shape, strides and dims(strides))
 
-    def constant(self, array: Array) -> Tensor:
+    def constant(self, array: Array) -> DnnlTensor:
         layout = self.plain_layout(array.shape or (1,))
-        return Tensor(array.shape, layout, Storage(array.nbytes, constant=array))
+        return DnnlTensor(array.shape, layout, Backing(array.nbytes, constant=array))
 
-    def buffer(self, position: int, shape: Shape) -> Tensor:
+    def buffer(self, position: int, shape: Shape) -> DnnlTensor:
         layout = self.plain_layout(shape or (1,))
-        return Tensor(shape, layout, Storage(self._session.nbytes(layout), buffer=position))
+        return DnnlTensor(shape, layout, Backing(self._session.nbytes(layout), buffer=position))
 
-    def reshaped(self, x: Tensor, shape: Shape, strides: Shape | None = None) -> Tensor:
+    def reshaped(self, x: DnnlTensor, shape: Shape, strides: Shape | None = None) -> DnnlTensor:
         """The row-major elements of `x`, read under another shape."""
         plain = self._in_layout(x, self.plain_layout(x.shape or (1,)))
-        return Tensor(shape, self.plain_layout(shape, strides), plain.storage)
+        return DnnlTensor(shape, self.plain_layout(shape, strides), plain.storage)
 
     def add(
         self,
         kind: str,
         arguments: Sequence[object],
-        operands: Mapping[Arg, Tensor | None],
+        operands: Mapping[Arg, DnnlTensor | None],
         shape: Shape,
-        residual: Tensor | None = None,
-        activation: Activation | None = None,
-    ) -> Tensor:
+        residual: DnnlTensor | None = None,
+        activation: Eltwise | None = None,
+    ) -> DnnlTensor:
         """Record `activation(primitive(operands) + residual)`, whose result has `shape`.
 
         `arguments` are those of the descriptor's constructor, between engine and attributes.
@@ -117,10 +116,10 @@ class Network:
         self._steps.append(self._step(descriptor, {**tensors, Arg.DST: result}))
         return result
 
-    def copy(self, source: Tensor, target: Tensor) -> None:
+    def copy(self, source: DnnlTensor, target: DnnlTensor) -> None:
         self._steps.append(self._reorder(source, target))
 
-    def finish(self, arena_for: Callable[[int], Array]) -> Plan:
+    def finish(self, arena_for: Callable[[int], Array]) -> BoundNetwork:
         steps = _without_needless_copies(self._steps)
         blocks = {
             storage: Block(storage.nbytes, ALIGNMENT, first, last)
@@ -130,9 +129,9 @@ class Network:
         placement = plan_memory(list(blocks.values()))
         arena = arena_for(placement.nbytes)
         memory = {s: arena[offset:] for s, offset in zip(blocks, placement.offsets, strict=True)}
-        return Plan(self._session, steps, memory)
+        return BoundNetwork(self._session, steps, memory)
 
-    def _in_layout(self, x: Tensor, layout: Handle) -> Tensor:
+    def _in_layout(self, x: DnnlTensor, layout: Handle) -> DnnlTensor:
         if self._session.same_layout(x.layout, layout):
             return x
         target = self._temporary(x.shape, layout)
@@ -142,22 +141,24 @@ class Network:
             step = self._reorder(x, target)
             target.storage.constant = allocate(target.storage.nbytes)
             scratch = step.tensors[Arg.SCRATCHPAD].storage
-            Plan(self._session, [step], {scratch: allocate(scratch.nbytes)}).run(())
+            BoundNetwork(self._session, [step], {scratch: allocate(scratch.nbytes)}).run(())
         return target
 
-    def _reorder(self, source: Tensor, target: Tensor) -> _Step:
+    def _reorder(self, source: DnnlTensor, target: DnnlTensor) -> _Primitive:
         engine, attributes = self._session.engine, self._attributes(False, None)
         sides = (source.layout, engine, target.layout, engine)
         descriptor = self._descriptor("reorder", *sides, attributes)
         is_copy = self._session.same_layout(source.layout, target.layout)
         return self._step(descriptor, {Arg.SRC: source, Arg.DST: target}, is_copy)
 
-    def _step(self, descriptor: Handle, tensors: dict[Arg, Tensor], is_copy: bool = False) -> _Step:
+    def _step(
+        self, descriptor: Handle, tensors: dict[Arg, DnnlTensor], is_copy: bool = False
+    ) -> _Primitive:
         scratch = self._temporary((), self._session.layout_of(descriptor, Arg.SCRATCHPAD))
-        return _Step(descriptor, {**tensors, Arg.SCRATCHPAD: scratch}, is_copy)
+        return _Primitive(descriptor, {**tensors, Arg.SCRATCHPAD: scratch}, is_copy)
 
-    def _temporary(self, shape: Shape, layout: Handle) -> Tensor:
-        return Tensor(shape, layout, Storage(self._session.nbytes(layout)))
+    def _temporary(self, shape: Shape, layout: Handle) -> DnnlTensor:
+        return DnnlTensor(shape, layout, Backing(self._session.nbytes(layout)))
 
     def _layout(self, how: str, shape: Shape, order: object) -> Handle:
         constructor = f"memory_desc_create_{how}"
@@ -168,7 +169,7 @@ class Network:
     def _descriptor(self, kind: str, *arguments: object) -> Handle:
         return self._session.make("primitive_desc", f"{kind}_primitive_desc_create", *arguments)
 
-    def _attributes(self, sums: bool, activation: Activation | None) -> Handle:
+    def _attributes(self, sums: bool, activation: Eltwise | None) -> Handle:
         session = self._session
         post_ops = session.make("post_ops", "post_ops_create")
         if sums:
@@ -184,11 +185,11 @@ class Network:
         return attributes
 
 
-class Plan:
+class BoundNetwork:
     """Primitives, bound to their memory. A run supplies only the buffers of the region's call."""
 
     def __init__(
-        self, session: Session, steps: Sequence[_Step], arena: Mapping[Storage, Array]
+        self, session: Engine, steps: Sequence[_Primitive], arena: Mapping[Backing, Array]
     ) -> None:
         self._session = session
         self._arena = arena
@@ -205,12 +206,12 @@ class Plan:
             call("primitive_execute", *arguments)
         call("stream_wait", self._session.stream)
 
-    def _call(self, step: _Step) -> tuple[object, ...]:
+    def _call(self, step: _Primitive) -> tuple[object, ...]:
         primitive = self._session.make("primitive", "primitive_create", step.descriptor)
         rows = [ExecArg(arg, self._memory(tensor)) for arg, tensor in step.tensors.items()]
         return primitive, self._session.stream, len(rows), (ExecArg * len(rows))(*rows)
 
-    def _memory(self, tensor: Tensor) -> Handle:
+    def _memory(self, tensor: DnnlTensor) -> Handle:
         session, storage = self._session, tensor.storage.resolved()
         memory = session.make("memory", "memory_create", tensor.layout, session.engine, None)
         if storage.buffer is not None:
@@ -223,7 +224,7 @@ class Plan:
         return memory
 
 
-def _without_needless_copies(steps: Sequence[_Step]) -> list[_Step]:
+def _without_needless_copies(steps: Sequence[_Primitive]) -> list[_Primitive]:
     """Where a copy is the last use of a temporary, that is made in the copy's target instead."""
     spans = _lifetimes(steps)
     kept = []
@@ -236,5 +237,5 @@ def _without_needless_copies(steps: Sequence[_Step]) -> list[_Step]:
     return kept
 
 
-def _lifetimes(steps: Sequence[_Step]) -> dict[Storage, tuple[int, int]]:
+def _lifetimes(steps: Sequence[_Primitive]) -> dict[Backing, tuple[int, int]]:
     return lifetimes([t.storage.resolved() for t in step.tensors.values()] for step in steps)

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from ctypes import c_float
 from typing import Any, cast
 
-from byoc_dnnl.algorithms import ACTIVATIONS, BINARY, POOLS, SOFTMAX, Activation
-from byoc_dnnl.library import INFERENCE, USE_SCALE, USE_SHIFT, Algorithm, Arg, Session, dims
-from byoc_dnnl.network import Network, Shape, Tensor
+from byoc_dnnl.algorithms import ACTIVATIONS, BINARY, POOLS, SOFTMAX, Eltwise
+from byoc_dnnl.library import INFERENCE, USE_SCALE, USE_SHIFT, Algorithm, Arg, Engine, dims
+from byoc_dnnl.network import DnnlTensor, Network, Shape
 from core_ir.types import Array
 from json_runtime import Graph, Interpreter, JsonRuntime, KernelNode
-from json_runtime.memory import allocate
 from json_runtime.module import Kernel
+from json_runtime.provisional import allocate
 
 
 class DnnlRuntime(JsonRuntime):
@@ -19,11 +19,11 @@ class DnnlRuntime(JsonRuntime):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self._session = Session()
+        self._session = Engine()
         self._network = Network(self._session)
         self._arena = allocate(0)
 
-    def prepare(self, node: KernelNode, operand: str | int, constant: Array) -> Tensor | float:
+    def prepare(self, node: KernelNode, operand: str | int, constant: Array) -> DnnlTensor | float:
         return constant.item() if operand in ("low", "high") else self._network.constant(constant)
 
     def compile(self, graph: Graph, interpreter: Interpreter) -> Kernel:
@@ -44,8 +44,13 @@ class DnnlRuntime(JsonRuntime):
         self._session.close()
 
     def convolution(
-        self, node: KernelNode, x: Tensor, w: Tensor, bias: Tensor | None = None, **epilogue: Any
-    ) -> Tensor:
+        self,
+        node: KernelNode,
+        x: DnnlTensor,
+        w: DnnlTensor,
+        bias: DnnlTensor | None = None,
+        **epilogue: Any,
+    ) -> DnnlTensor:
         network, attrs, shape = self._network, node.part("Conv").attrs, _shape(node)
         if (groups := attrs["group"]) > 1:
             w = network.reshaped(w, (groups, w.shape[0] // groups, *w.shape[1:]))
@@ -58,8 +63,13 @@ class DnnlRuntime(JsonRuntime):
         return self._product("convolution_forward", arguments, node, x, w, bias, **epilogue)
 
     def matmul(
-        self, node: KernelNode, x: Tensor, w: Tensor, bias: Tensor | None = None, **epilogue: Any
-    ) -> Tensor:
+        self,
+        node: KernelNode,
+        x: DnnlTensor,
+        w: DnnlTensor,
+        bias: DnnlTensor | None = None,
+        **epilogue: Any,
+    ) -> DnnlTensor:
         network, shape = self._network, _shape(node)
         x, w = self._with_rank(x, len(shape)), self._with_rank(w, len(shape))
         bias = bias and self._with_rank(bias, len(shape))
@@ -68,8 +78,13 @@ class DnnlRuntime(JsonRuntime):
         return self._product("matmul", arguments, node, x, w, bias, **epilogue)
 
     def inner_product(
-        self, node: KernelNode, x: Tensor, w: Tensor, bias: Tensor | None = None, **epilogue: Any
-    ) -> Tensor:
+        self,
+        node: KernelNode,
+        x: DnnlTensor,
+        w: DnnlTensor,
+        bias: DnnlTensor | None = None,
+        **epilogue: Any,
+    ) -> DnnlTensor:
         network, attrs, shape = self._network, node.part("Gemm").attrs, _shape(node)
         x = self._transposed(x) if attrs["transA"] else x
         w = w if attrs["transB"] else self._transposed(w)
@@ -78,21 +93,21 @@ class DnnlRuntime(JsonRuntime):
         arguments = (INFERENCE, *layouts, network.plain_layout(shape))
         return self._product("inner_product_forward", arguments, node, x, w, bias, **epilogue)
 
-    def pool(self, node: KernelNode, x: Tensor) -> Tensor:
+    def pool(self, node: KernelNode, x: DnnlTensor) -> DnnlTensor:
         (op,), attrs, shape = node.ops, node.parts[0].attrs, _shape(node)
         algorithm = Algorithm.POOL_MEAN_WITH_PADS if attrs.get("count_include_pad") else POOLS[op]
         window = map(dims, _pool_window(attrs, x.shape[2:], shape[2:]))
         arguments = (INFERENCE, algorithm, x.layout, self._network.any_layout(shape), *window)
         return self._network.add("pooling_forward", arguments, {Arg.SRC: x}, shape)
 
-    def softmax(self, node: KernelNode, x: Tensor) -> Tensor:
+    def softmax(self, node: KernelNode, x: DnnlTensor) -> DnnlTensor:
         (part,), plain = node.parts, self._network.plain_layout(x.shape)
         arguments = (INFERENCE, SOFTMAX[part.name], plain, plain, part.attrs["axis"])
         return self._network.add("softmax_forward", arguments, {Arg.SRC: x}, x.shape)
 
     def layer_norm(
-        self, node: KernelNode, x: Tensor, scale: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
+        self, node: KernelNode, x: DnnlTensor, scale: DnnlTensor, bias: DnnlTensor | None = None
+    ) -> DnnlTensor:
         network, width = self._network, math.prod(scale.shape)
         rows = network.reshaped(x, (math.prod(x.shape) // width, width))
         operands = {
@@ -105,13 +120,13 @@ class DnnlRuntime(JsonRuntime):
         result = network.add("layer_normalization_forward", arguments, operands, rows.shape)
         return network.reshaped(result, x.shape)
 
-    def binary(self, node: KernelNode, x: Tensor, y: Tensor) -> Tensor:
+    def binary(self, node: KernelNode, x: DnnlTensor, y: DnnlTensor) -> DnnlTensor:
         y = y if y.shape == x.shape else self._with_rank(y, len(x.shape))
         layouts = (x.layout, x.layout if y.shape == x.shape else y.layout, x.layout)
         operands = {Arg.SRC: x, Arg.SRC_1: y}
         return self._network.add("binary", (BINARY[node.ops[0]], *layouts), operands, x.shape)
 
-    def activation(self, node: KernelNode, x: Tensor, **bounds: float) -> Tensor:
+    def activation(self, node: KernelNode, x: DnnlTensor, **bounds: float) -> DnnlTensor:
         activation = _activation(node, **bounds)
         assert activation is not None
         arguments = (INFERENCE, activation.algorithm, x.layout, x.layout, *activation.parameters)
@@ -122,20 +137,20 @@ class DnnlRuntime(JsonRuntime):
         kind: str,
         arguments: Sequence[object],
         node: KernelNode,
-        x: Tensor,
-        w: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None = None,
+        x: DnnlTensor,
+        w: DnnlTensor,
+        bias: DnnlTensor | None,
+        residual: DnnlTensor | None = None,
         **bounds: float,
-    ) -> Tensor:
+    ) -> DnnlTensor:
         operands = {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: bias}
         activation = _activation(node, **bounds)
         return self._network.add(kind, arguments, operands, _shape(node), residual, activation)
 
-    def _with_rank(self, x: Tensor, rank: int) -> Tensor:
+    def _with_rank(self, x: DnnlTensor, rank: int) -> DnnlTensor:
         return self._network.reshaped(x, (1,) * (rank - len(x.shape)) + x.shape)
 
-    def _transposed(self, matrix: Tensor) -> Tensor:
+    def _transposed(self, matrix: DnnlTensor) -> DnnlTensor:
         rows, columns = matrix.shape
         return self._network.reshaped(matrix, (columns, rows), strides=(1, columns))
 
@@ -149,12 +164,10 @@ def _shape(node: KernelNode) -> Shape:
     return cast(Shape, node.outputs[0].shape)
 
 
-def _activation(
-    node: KernelNode, low: float = -math.inf, high: float = math.inf
-) -> Activation | None:
+def _activation(node: KernelNode, low: float = -math.inf, high: float = math.inf) -> Eltwise | None:
     last = node.parts[-1]
     if last.name == "Clip":
-        return Activation(Algorithm.CLIP, min(low, high), high)
+        return Eltwise(Algorithm.CLIP, min(low, high), high)
     return ACTIVATIONS[last.name](**last.attrs) if last.name in ACTIVATIONS else None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from core_ir.evaluate import evaluate_op
+from core_ir.provisional import evaluate_op
 from core_ir.types import Array
 from json_runtime import JsonRuntime, KernelNode
 

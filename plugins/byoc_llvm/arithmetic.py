@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from byoc_llvm.assembly import FunctionText, Operand, Type, constant
+from byoc_llvm.assembly import FunctionText, LlvmValue, Type, constant
 from core_ir.types import DType
 
-Rule = Callable[..., Operand]
+Rule = Callable[..., LlvmValue]
 
 _CONVERTED_AS = {
     **dict.fromkeys([DType.INT8, DType.UINT8, DType.INT16, DType.UINT16], DType.INT32),
@@ -15,7 +15,7 @@ _CONVERTED_AS = {
 """Floats reach these types through a wider signed one, and so wrap as they do in NumPy."""
 
 
-def apply(f: FunctionText, function: str, result: Type, operands: list[Operand]) -> Operand:
+def apply(f: FunctionText, function: str, result: Type, operands: list[LlvmValue]) -> LlvmValue:
     """Apply a function to operands that all have the result's lanes."""
     if function == "cast":
         return cast(f, operands[0], result.dtype)
@@ -24,7 +24,7 @@ def apply(f: FunctionText, function: str, result: Type, operands: list[Operand])
     return _RULES.get(function, partial(_libm, function))(f, *operands)
 
 
-def cast(f: FunctionText, x: Operand, dtype: DType) -> Operand:
+def cast(f: FunctionText, x: LlvmValue, dtype: DType) -> LlvmValue:
     source, result = x.type.dtype, x.type.of(dtype)
     if source == dtype:
         return x
@@ -41,7 +41,7 @@ def cast(f: FunctionText, x: Operand, dtype: DType) -> Operand:
     elif dtype.is_float:
         opcode = "sitofp" if source.is_signed else "uitofp"
     elif result.element == x.type.element:
-        return Operand(result, x.name)
+        return LlvmValue(result, x.name)
     elif dtype.itemsize < source.itemsize:
         opcode = "trunc"
     else:
@@ -49,34 +49,34 @@ def cast(f: FunctionText, x: Operand, dtype: DType) -> Operand:
     return f.value(result, f"{opcode} {x} to {result}")
 
 
-def _by_kind(x: Operand, floating: str, signed: str, unsigned: str) -> str:
+def _by_kind(x: LlvmValue, floating: str, signed: str, unsigned: str) -> str:
     return floating if x.type.dtype.is_float else signed if x.type.dtype.is_signed else unsigned
 
 
-def _binary(floating: str, integer: str, f: FunctionText, a: Operand, b: Operand) -> Operand:
+def _binary(floating: str, integer: str, f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     return f.value(a.type, f"{_by_kind(a, floating, integer, integer)} {a}, {b.name}")
 
 
-def _compare(codes: str, f: FunctionText, a: Operand, b: Operand) -> Operand:
+def _compare(codes: str, f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     opcode = "fcmp" if a.type.dtype.is_float else "icmp"
     return f.value(a.type.of(DType.BOOL), f"{opcode} {_by_kind(a, *codes.split())} {a}, {b.name}")
 
 
-def _select(f: FunctionText, condition: Operand, a: Operand, b: Operand) -> Operand:
+def _select(f: FunctionText, condition: LlvmValue, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     return f.value(a.type, f"select {condition}, {a}, {b}")
 
 
-def _intrinsic(name: str, f: FunctionText, *operands: Operand) -> Operand:
+def _intrinsic(name: str, f: FunctionText, *operands: LlvmValue) -> LlvmValue:
     return f.call(operands[0].type, f"llvm.{name}.{operands[0].type.suffix}", *operands)
 
 
-def _extreme(codes: str, f: FunctionText, a: Operand, b: Operand) -> Operand:
+def _extreme(codes: str, f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     """Against a constant this is one instruction: the test of `b` for NaN folds away."""
     result = _select(f, _compare(codes, f, b, a), b, a)
     return _select(f, _compare("uno - -", f, b, b), b, result) if a.type.dtype.is_float else result
 
 
-def _divide(operation: str, f: FunctionText, a: Operand, b: Operand) -> Operand:
+def _divide(operation: str, f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     """Integers must not trap, as they would on 0, and on -1 with the lowest dividend."""
     opcode = _by_kind(a, "f", "s", "u") + operation
     if a.type.dtype.is_float:
@@ -90,19 +90,21 @@ def _divide(operation: str, f: FunctionText, a: Operand, b: Operand) -> Operand:
     return _binary("", opcode, f, a, b)
 
 
-def _negate(f: FunctionText, x: Operand) -> Operand:
+def _negate(f: FunctionText, x: LlvmValue) -> LlvmValue:
     if x.type.dtype.is_float:
         return f.value(x.type, f"fneg {x}")
     return _binary("", "sub", f, constant(x.type, 0), x)
 
 
-def _absolute(f: FunctionText, x: Operand) -> Operand:
+def _absolute(f: FunctionText, x: LlvmValue) -> LlvmValue:
     if x.type.dtype.is_float:
         return _intrinsic("fabs", f, x)
     return _select(f, _RULES["lt"](f, x, constant(x.type, 0)), _negate(f, x), x)
 
 
-def _shift(signed: str, unsigned: str, f: FunctionText, x: Operand, count: Operand) -> Operand:
+def _shift(
+    signed: str, unsigned: str, f: FunctionText, x: LlvmValue, count: LlvmValue
+) -> LlvmValue:
     opcode = _by_kind(x, "", signed, unsigned)
     fits = _compare("- ult ult", f, count, constant(x.type, x.type.bits))
     emptied = constant(x.type, 0)
@@ -111,12 +113,12 @@ def _shift(signed: str, unsigned: str, f: FunctionText, x: Operand, count: Opera
     return _select(f, fits, _binary("", opcode, f, x, count), emptied)
 
 
-def _libm(name: str, f: FunctionText, *operands: Operand) -> Operand:
+def _libm(name: str, f: FunctionText, *operands: LlvmValue) -> LlvmValue:
     """Call the C library, lane by lane."""
     type_ = operands[0].type
     if type_.lanes == 1:
         return f.call(type_, name + ("f" if type_.dtype == DType.FLOAT32 else ""), *operands)
-    result = Operand(type_, "poison")
+    result = LlvmValue(type_, "poison")
     for lane in range(type_.lanes):
         scalars = (f.value(Type(type_.dtype), f"extractelement {x}, i32 {lane}") for x in operands)
         result = f.value(type_, f"insertelement {result}, {_libm(name, f, *scalars)}, i32 {lane}")

@@ -4,7 +4,7 @@ import itertools
 import struct
 from dataclasses import dataclass
 
-from core_ir.expr import Scalar
+from core_ir.provisional import Scalar
 from core_ir.types import DType
 
 _FLOATS = {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}
@@ -44,7 +44,7 @@ class Type:
 
 
 @dataclass(frozen=True)
-class Operand:
+class LlvmValue:
     type: Type
     name: str
 
@@ -55,10 +55,10 @@ class Operand:
 INDEX = Type(DType.INT64)
 
 
-def constant(type_: Type, value: Scalar) -> Operand:
+def constant(type_: Type, value: Scalar) -> LlvmValue:
     """The exact value, in every lane."""
     text = f"0x{struct.pack('>d', value).hex()}" if type_.dtype.is_float else str(int(value))
-    return Operand(type_, text if type_.lanes == 1 else f"splat ({type_.element} {text})")
+    return LlvmValue(type_, text if type_.lanes == 1 else f"splat ({type_.element} {text})")
 
 
 class FunctionText:
@@ -82,15 +82,15 @@ class FunctionText:
         self.do(f"{name} = {instruction}")
         return name
 
-    def value(self, type_: Type, instruction: str) -> Operand:
-        return Operand(type_, self.named(instruction))
+    def value(self, type_: Type, instruction: str) -> LlvmValue:
+        return LlvmValue(type_, self.named(instruction))
 
     def allocate(self, type_: object, alignment: int) -> str:
         name = self.fresh("%slot")
         self._allocations.append(f"  {name} = alloca {type_}, align {alignment}")
         return name
 
-    def call(self, result: Type, function: str, *arguments: object) -> Operand:
+    def call(self, result: Type, function: str, *arguments: object) -> LlvmValue:
         return self.value(result, self._call(str(result), function, arguments))
 
     def call_void(self, function: str, *arguments: object) -> None:
@@ -104,6 +104,6 @@ class FunctionText:
         return "\n".join(["entry:", *self._allocations, *self._lines])
 
     def _call(self, result: str, function: str, arguments: tuple[object, ...]) -> str:
-        types = (str(a.type) if isinstance(a, Operand) else str(a).split()[0] for a in arguments)
+        types = (str(a.type) if isinstance(a, LlvmValue) else str(a).split()[0] for a in arguments)
         self.declarations[f"declare {result} @{function}({', '.join(types)})"] = None
         return f"call {result} @{function}({', '.join(map(str, arguments))})"

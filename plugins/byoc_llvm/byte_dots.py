@@ -1,8 +1,8 @@
 """The instructions for `byte_dot`, each exact: x86's `pmaddubsw` would saturate."""
 
-from byoc.lowering import ByteDot
+from byoc.provisional import ByteDot
 from byoc_llvm.arithmetic import cast
-from byoc_llvm.assembly import FunctionText, Operand, Type
+from byoc_llvm.assembly import FunctionText, LlvmValue, Type
 from byoc_llvm.cpu import Level
 from core_ir.types import DType
 
@@ -19,7 +19,9 @@ def byte_dot_of(level: Level) -> ByteDot:
     return ByteDot(DType.UINT8 if level.architecture == "x86_64" else DType.INT8, length=4)
 
 
-def byte_dot(f: FunctionText, level: Level, a: Operand, b: Operand, total: Operand) -> Operand:
+def byte_dot(
+    f: FunctionText, level: Level, a: LlvmValue, b: LlvmValue, total: LlvmValue
+) -> LlvmValue:
     words, right = total.type, _as(f, b, DType.INT8)
     if level.dot_intrinsic:
         name = level.dot_intrinsic.format(bits=words.bits * words.lanes)
@@ -28,7 +30,7 @@ def byte_dot(f: FunctionText, level: Level, a: Operand, b: Operand, total: Opera
     return f.value(words, f"add {total}, {sums.name}")
 
 
-def _pair_sums(f: FunctionText, level: Level, a: Operand, b: Operand) -> Operand:
+def _pair_sums(f: FunctionText, level: Level, a: LlvmValue, b: LlvmValue) -> LlvmValue:
     words = Type(DType.INT32, a.type.lanes // 2)
     if level.architecture == "x86_64":
         return f.call(words, _PAIR_SUMS[words.bits * words.lanes], a, b)
@@ -36,6 +38,6 @@ def _pair_sums(f: FunctionText, level: Level, a: Operand, b: Operand) -> Operand
     return f.call(words, f"llvm.aarch64.neon.saddlp.{words.suffix}.{a.type.suffix}", products)
 
 
-def _as(f: FunctionText, x: Operand, dtype: DType) -> Operand:
+def _as(f: FunctionText, x: LlvmValue, dtype: DType) -> LlvmValue:
     narrow = Type(dtype, x.type.lanes * x.type.dtype.itemsize // dtype.itemsize)
     return f.value(narrow, f"bitcast {x} to {narrow}")

@@ -4,20 +4,20 @@ import hashlib
 import logging
 from functools import partial
 
-from byoc.cache import Shelf
+from byoc.cache import DiskCache
 from byoc.generated import Generated
-from byoc.lowering import Machine, lower_module
+from byoc.provisional import Machine, lower_module
 from byoc_llvm.byte_dots import byte_dot_of
 from byoc_llvm.compiler import TOOLCHAIN, compile_object
 from byoc_llvm.cpu import Cpu, find_cpu
 from byoc_llvm.render import ENTRY, render
 from core_ir.graph import IRModule
 from core_ir.loops.ir import Kernel
-from json_runtime.module import RuntimeModule
+from json_runtime import RuntimeModule
 
 log = logging.getLogger("byoc.llvm")
 
-_OBJECTS = Shelf("llvm")
+_OBJECTS = DiskCache("llvm")
 
 
 def generate(module: IRModule, cpu_name: str, winograd: bool) -> Generated:

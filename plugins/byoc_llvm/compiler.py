@@ -39,7 +39,7 @@ def compile_object(text: str, level: Level, *, optimise: bool = True) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-class Library:
+class JitLibrary:
     """Object files, linked into this process until `close`.
 
     Each has a JIT of its own, since one keeps some kilobytes of every object that it has linked.

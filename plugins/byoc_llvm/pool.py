@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.resources import files
 
-from byoc_llvm.compiler import Library, compile_object
+from byoc_llvm.compiler import JitLibrary, compile_object
 from byoc_llvm.cpu import Level, native_level
 
 _SYMBOLS = ("pool_init", "pool_stop", "run_calls", "parallel_for", "worker")
@@ -15,5 +15,5 @@ def pool_object(level: Level) -> bytes:
 
 
 @cache
-def pool_library() -> Library:
-    return Library().link(pool_object(native_level()), [f"byoc_{name}" for name in _SYMBOLS])
+def pool_library() -> JitLibrary:
+    return JitLibrary().link(pool_object(native_level()), [f"byoc_{name}" for name in _SYMBOLS])

@@ -6,16 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from byoc_llvm import arithmetic
-from byoc_llvm.assembly import INDEX, FunctionText, Operand, Type, constant
+from byoc_llvm.assembly import INDEX, FunctionText, LlvmValue, Type, constant
 from byoc_llvm.byte_dots import byte_dot
 from byoc_llvm.compiler import function_attributes
 from byoc_llvm.cpu import Cpu, Level
 from core_ir.dim import Atom, Dim, Symbol, Symbolic, terms
-from core_ir.expr import Apply, Expr, IndexValue, Literal
 from core_ir.loops import ir
-from core_ir.loops.builder import BYTE_DOTS
-from core_ir.loops.elementary import expanded
-from core_ir.loops.rendering import Messages, is_unsigned_division, parallel_loop
+from core_ir.provisional import (
+    BYTE_DOTS,
+    Apply,
+    Expr,
+    IndexValue,
+    Literal,
+    Messages,
+    expanded,
+    is_unsigned_division,
+    parallel_loop,
+)
 from core_ir.types import DType
 from json_runtime.native import Context
 
@@ -143,7 +150,7 @@ class _Body:
     def _atom(self, atom: Atom) -> str:
         if atom not in self.names:
             assert not isinstance(atom, Symbol), f"{atom} is used outside its scope"
-            a, b = (Operand(INDEX, self.index(dim)) for dim in (atom.left, atom.right))
+            a, b = (LlvmValue(INDEX, self.index(dim)) for dim in (atom.left, atom.right))
             if atom.kind != "//":
                 result = arithmetic.apply(self.f, atom.kind, INDEX, [a, b]).name
             elif is_unsigned_division(atom):
@@ -153,14 +160,14 @@ class _Body:
             self.names[atom] = result
         return self.names[atom]
 
-    def _floor_divide(self, a: Operand, b: Operand) -> str:
+    def _floor_divide(self, a: LlvmValue, b: LlvmValue) -> str:
         f = self.f
         quotient, rest = (arithmetic.apply(f, name, INDEX, [a, b]) for name in ("div", "rem"))
         is_negative = f.named(f"icmp slt i64 {f.named(f'xor {a}, {b.name}')}, 0")
         was_rounded_up = f.named(f"and i1 {is_negative}, {f.named(f'icmp ne {rest}, 0')}")
         return f.named(f"add {quotient}, {f.named(f'sext i1 {was_rounded_up} to i64')}")
 
-    def _statement(self, statement: ir.Statement, done: dict[Expr, Operand]) -> None:
+    def _statement(self, statement: ir.Statement, done: dict[Expr, LlvmValue]) -> None:
         f = self.f
         match statement:
             case ir.Define(variable, value) if variable.is_mutable:
@@ -190,7 +197,7 @@ class _Body:
                 f.do(f"ret i32 {self.messages.status(message)}")
                 f.start(f.fresh("unreachable"))
 
-    def _store(self, store: ir.Store, done: dict[Expr, Operand]) -> None:
+    def _store(self, store: ir.Store, done: dict[Expr, LlvmValue]) -> None:
         value = self._value(store.value, done)
         value = arithmetic.cast(self.f, value, value.type.in_memory.dtype)
         address, alignment = self._address(store.buffer, store.offset), store.buffer.dtype.itemsize
@@ -202,28 +209,28 @@ class _Body:
                 mask = _hidden(self.f, mask)
             self.f.call_void(name, value, f"ptr align {alignment} {address}", mask)
 
-    def _value(self, expr: Expr, done: dict[Expr, Operand]) -> Operand:
+    def _value(self, expr: Expr, done: dict[Expr, LlvmValue]) -> LlvmValue:
         if expr not in done:
             done[expr] = self._compute(expr, done)
         return done[expr]
 
-    def _compute(self, expr: Expr, done: dict[Expr, Operand]) -> Operand:
+    def _compute(self, expr: Expr, done: dict[Expr, LlvmValue]) -> LlvmValue:
         f, type_ = self.f, _type(expr)
         match expr:
             case Literal():
                 return constant(type_, expr.value)
             case IndexValue():
-                return Operand(INDEX, self.index(expr.dim))
+                return LlvmValue(INDEX, self.index(expr.dim))
             case ir.Variable(is_mutable=True):
                 return f.value(type_, f"load {type_}, ptr {self.names[expr]}")
             case ir.Variable():
-                return Operand(type_, self.names[expr])
+                return LlvmValue(type_, self.names[expr])
             case ir.Load():
                 return arithmetic.cast(f, self._load(expr, done), expr.dtype)
             case ir.Vector(elements=(element,)):
                 return self._in_all_lanes(element, expr.lanes, done)
             case ir.Vector():
-                vector = Operand(type_, "poison")
+                vector = LlvmValue(type_, "poison")
                 for lane, element in enumerate(expr.elements):
                     scalar = self._value(element, done)
                     vector = f.value(type_, f"insertelement {vector}, {scalar}, i32 {lane}")
@@ -240,7 +247,7 @@ class _Body:
             return byte_dot(f, self.level, *operands)
         return arithmetic.apply(f, expr.function, type_, operands)
 
-    def _invoke(self, invoke: ir.Invoke) -> Operand:
+    def _invoke(self, invoke: ir.Invoke) -> LlvmValue:
         f, table = self.f, self.names[invoke.table]
         kernel, context = (_item(f, "ptr", table, 2 * invoke.row + n) for n in range(2))
         buffers = self._array("ptr", [self._address(*address) for address in invoke.addresses])
@@ -259,7 +266,7 @@ class _Body:
             f.do(f"store {type_} {item}, ptr {slot}")
         return everywhere[array_type]
 
-    def _in_all_lanes(self, expr: Expr, lanes: int, done: dict[Expr, Operand]) -> Operand:
+    def _in_all_lanes(self, expr: Expr, lanes: int, done: dict[Expr, LlvmValue]) -> LlvmValue:
         type_ = Type(expr.dtype, lanes)
         if isinstance(expr, Literal):
             return constant(type_, expr.value)
@@ -270,14 +277,14 @@ class _Body:
         picks = constant(type_.of(DType.INT32), 0)
         return self.f.value(type_, f"shufflevector {first}, {type_} poison, {picks}")
 
-    def _shuffle(self, expr: ir.Shuffle, vectors: list[Operand]) -> Operand:
+    def _shuffle(self, expr: ir.Shuffle, vectors: list[LlvmValue]) -> LlvmValue:
         first, last = vectors[0], vectors[-1]
         if expr.lanes == 1:
             return self.f.value(_type(expr), f"extractelement {first}, i32 {expr.picks[0]}")
         picks = f"<{expr.lanes} x i32> <{', '.join(f'i32 {pick}' for pick in expr.picks)}>"
         return self.f.value(_type(expr), f"shufflevector {first}, {last}, {picks}")
 
-    def _load(self, load: ir.Load, done: dict[Expr, Operand]) -> Operand:
+    def _load(self, load: ir.Load, done: dict[Expr, LlvmValue]) -> LlvmValue:
         f, type_ = self.f, _type(load).in_memory
         address, alignment = self._address(load.buffer, load.offset), load.dtype.itemsize
         plain = f"load {type_}, ptr {address}, align {alignment}"
@@ -305,7 +312,7 @@ class _Body:
         return self.f.named(f"getelementptr {element}, ptr {base}, i64 {displacement}")
 
     @contextmanager
-    def _when(self, condition: Operand) -> Iterator[None]:
+    def _when(self, condition: LlvmValue) -> Iterator[None]:
         then, after = self.f.fresh("then"), self.f.fresh("after")
         self.f.do(f"br {condition}, label %{then}, label %{after}")
         self.f.start(then)
@@ -321,7 +328,7 @@ class _Body:
         self.names = self.names.parents
 
 
-def _hidden(f: FunctionText, mask: Operand) -> Operand:
+def _hidden(f: FunctionText, mask: LlvmValue) -> LlvmValue:
     """The same mask, with a value that LLVM cannot see. Where LLVM 22 finds that a narrowing store
     has one lane, it writes that lane at its old width, and so past its end."""
     bits = f"i{mask.type.lanes}"

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 
-from byoc_llvm.compiler import Library
+from byoc_llvm.compiler import JitLibrary
 from byoc_llvm.cpu import native_features
 from byoc_llvm.pool import pool_library
 from core_ir.errors import ArtifactError
 from core_ir.types import Array
-from json_runtime.module import HostRuntime, Kernel, RuntimeModule
+from json_runtime import HostRuntime, RuntimeModule
+from json_runtime.module import Kernel
 from json_runtime.native import NativeKernel, ThreadPool
-from json_runtime.workers import Workers
+from json_runtime.provisional import WorkerThreads
 
 
 class LlvmRuntime(HostRuntime):
@@ -17,8 +18,8 @@ class LlvmRuntime(HostRuntime):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self._library = Library()
-        self._workers: Workers | None = None
+        self._library = JitLibrary()
+        self._workers: WorkerThreads | None = None
 
     def load(self, module: RuntimeModule, constants: Mapping[str, Array]) -> Mapping[str, Kernel]:
         if missing := [name for name in module.cpu_features if name not in native_features()]:
@@ -30,7 +31,7 @@ class LlvmRuntime(HostRuntime):
         return {symbol: NativeKernel(library.address(symbol)) for symbol in module.symbols}
 
     def thread_pool(self) -> ThreadPool:
-        self._workers = self._workers or Workers(self.threads, pool_library().address)
+        self._workers = self._workers or WorkerThreads(self.threads, pool_library().address)
         return self._workers.pool
 
     def close(self) -> None:

@@ -14,10 +14,10 @@ from byoc.generated import Generated
 from core_ir.errors import UnsupportedError
 from core_ir.graph import Constant, Function, IRModule, Node
 from core_ir.types import Array
-from json_runtime.module import RuntimeModule
+from json_runtime import RuntimeModule
 
 if TYPE_CHECKING:
-    from byoc_ort.session import Recipe
+    from byoc_ort.session import SessionSpec
 
 _FAIL_ON_EMPTY = frozenset(
     {"MatMul", "LayerNormalization", "RMSNormalization", "AveragePool", "LpPool", "MaxPool"}
@@ -91,15 +91,15 @@ class OrtBackend(Backend):
     def _verdicts(self) -> dict[Hashable, Verdict]:
         return {}
 
-    def _export(self, function: Function) -> tuple[Recipe, dict[str, Array]]:
-        from byoc.frontend.export import hidden_sizes, to_onnx
-        from byoc_ort.session import Recipe
+    def _export(self, function: Function) -> tuple[SessionSpec, dict[str, Array]]:
+        from byoc.provisional import hidden_sizes, to_onnx
+        from byoc_ort.session import SessionSpec
 
         model, weights = to_onnx(function, embed_up_to=1)
         library = self.options.custom_ops and str(Path(self.options.custom_ops).resolve())
         data = model.SerializeToString(deterministic=True)
         sizes = [function.sizes.index(size) for size in hidden_sizes(function)]
-        return Recipe(data, self.options.repack, library, sizes), weights
+        return SessionSpec(data, self.options.repack, library, sizes), weights
 
 
 def _may_trap(node: Node) -> bool:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from byoc_ort.session import Recipe, Session
+from byoc_ort.session import Session, SessionSpec
 from core_ir.types import Array
-from json_runtime.module import Kernel, Runtime, RuntimeModule
+from json_runtime import Runtime, RuntimeModule
+from json_runtime.module import Kernel
 
 
 class OrtRuntime(Runtime):
@@ -12,4 +13,4 @@ class OrtRuntime(Runtime):
 
     def load(self, module: RuntimeModule, constants: Mapping[str, Array]) -> Mapping[str, Kernel]:
         (symbol,) = module.symbols
-        return {symbol: Session(Recipe.from_bytes(module.data), constants, self.threads)}
+        return {symbol: Session(SessionSpec.from_bytes(module.data), constants, self.threads)}

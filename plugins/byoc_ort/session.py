@@ -12,14 +12,14 @@ import onnxruntime as ort
 
 from core_ir.errors import PluginError, RunError, UnsupportedError
 from core_ir.types import Array
-from json_runtime.forking import after_fork
+from json_runtime.provisional import after_fork
 
 _FATAL_ONLY = 4
 """The log level. Whatever goes wrong also comes back as an exception."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SessionSpec:
     """All that makes a session, but for the constants."""
 
     model: bytes
@@ -34,7 +34,7 @@ class Recipe:
         return json.dumps(settings).encode() + b"\n" + self.model
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Recipe:
+    def from_bytes(cls, data: bytes) -> SessionSpec:
         settings, _, model = data.partition(b"\n")
         return cls(model, **json.loads(settings))
 
@@ -42,7 +42,7 @@ class Recipe:
 class Session:
     """A kernel: it reads and writes the buffers that it is given, in place."""
 
-    def __init__(self, recipe: Recipe, constants: Mapping[str, Array], threads: int) -> None:
+    def __init__(self, recipe: SessionSpec, constants: Mapping[str, Array], threads: int) -> None:
         """Raises `UnsupportedError` if onnxruntime refuses the model."""
         self._recipe, self._threads = recipe, threads
         # The session may point into these for as long as it lives.
@@ -89,7 +89,7 @@ class Session:
             raise RunError(_message(error)) from None
 
 
-def _options(recipe: Recipe, threads: int) -> ort.SessionOptions:
+def _options(recipe: SessionSpec, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads

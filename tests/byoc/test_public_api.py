@@ -9,7 +9,6 @@ import sys
 import pytest
 
 import byoc
-from byoc.building import Build
 from support.models import dense_layer
 
 
@@ -35,7 +34,7 @@ def test_the_names():
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("cache", "Shelf cache_folder"),
+        ("cache", "DiskCache Shelf cache_folder"),
         ("codegen", "to_json"),
         (
             "codegen.c",
@@ -106,11 +105,6 @@ def test_the_keys_of_a_report():
 )
 def test_the_signatures(function, expected):
     assert parameters(function) == expected
-
-
-def test_the_tools_have_the_defaults_of_a_build():
-    of_a_build = parameters(byoc.partition_and_build).replace("model, ", "")
-    assert parameters(Build.of).replace(", **unknown", "") == of_a_build
 
 
 def test_the_contract_of_a_backend():

@@ -5,7 +5,7 @@ import pytest
 
 import byoc
 from byoc import Target
-from byoc.partition.roster import Roster
+from byoc.placement.targets import TargetSet
 from support.backends import backend, registered
 
 
@@ -24,7 +24,7 @@ class Options:
 
 def roster(*targets, **roles):
     with registered(backend("acme", Options=Options), backend("guest", host_runtime=None)):
-        return Roster.of(targets, **{"host": "acme", **roles})
+        return TargetSet.of(targets, **{"host": "acme", **roles})
 
 
 def options(target):
@@ -84,7 +84,7 @@ def test_roles_are_validated():
     with pytest.raises(byoc.OptionError, match="'guest' cannot be the host"):
         roster(host="guest")
     with pytest.raises(byoc.OptionError, match=r"must be a list, such as \['acme'\]"):
-        Roster.of("acme")
+        TargetSet.of("acme")
     with pytest.raises(byoc.PluginError, match=r"'acne' is installed\. Did you mean 'acme'"):
         roster(fallback="acne")
 

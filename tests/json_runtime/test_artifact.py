@@ -13,10 +13,10 @@ import pytest
 import byoc
 from core_ir.errors import ArtifactError
 from json_runtime import load
-from json_runtime.archive import read_archive, write_archive
-from json_runtime.artifact import read_artifact
-from json_runtime.constants import ConstantStore
-from json_runtime.memory import address_of, allocate
+from json_runtime.format.archive import read_archive, write_archive
+from json_runtime.format.artifact import read_artifact
+from json_runtime.format.constants import ConstantStore
+from json_runtime.system.allocation import address_of, allocate
 from support.onnx_cases import parse_onnx
 from support.toy_runtime import registered, shifted_negation, weight
 
@@ -219,5 +219,5 @@ def test_saving_over_a_file_keeps_its_permissions(path):
 def test_the_runtime_imports_no_compiler():
     code = "import sys, json_runtime; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "json_runtime.model" in imported
+    assert "json_runtime.execute.model" in imported
     assert not {"onnx", "byoc", "core_ir.graph"} & set(imported)

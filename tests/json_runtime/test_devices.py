@@ -7,8 +7,8 @@ import pytest
 
 import byoc
 from core_ir.text import parse
-from json_runtime.artifact import Usage, read_artifact
-from json_runtime.model import EXECUTORS
+from json_runtime.execute.model import EXECUTORS
+from json_runtime.format.artifact import MemoryUsage, read_artifact
 from support.recording_device import recording
 
 X = np.array([1, -2, 3, -4], np.float32)
@@ -163,11 +163,11 @@ def test_the_report_and_the_artifact_give_copies_and_memory_by_device(tmp_path):
     built("graph").save(tmp_path / "model.byoc")
     functions = read_artifact(tmp_path / "model.byoc").functions
     assert functions["main"] == {
-        "cpu": Usage(report["workspace_bytes"], constant_bytes=16, io_bytes=32),
-        "a": Usage(192, 16, 0),
-        "b": Usage(128, 0, 0),
+        "cpu": MemoryUsage(report["workspace_bytes"], constant_bytes=16, io_bytes=32),
+        "a": MemoryUsage(192, 16, 0),
+        "b": MemoryUsage(128, 0, 0),
     }
-    assert functions[report["regions"][0]["symbol"]] == {"a": Usage(64, 16, 32)}
+    assert functions[report["regions"][0]["symbol"]] == {"a": MemoryUsage(64, 16, 32)}
 
 
 @pytest.mark.parametrize(

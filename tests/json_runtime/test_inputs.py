@@ -4,8 +4,8 @@ import pytest
 from core_ir.errors import InputError, OptionError
 from core_ir.types import DType
 from json_runtime import load
-from json_runtime.inputs import InputBinder
-from json_runtime.program import Input
+from json_runtime.execute.inputs import InputBinder
+from json_runtime.format.program import Input
 from support.toy_runtime import registered, shifted_negation
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -139,7 +139,7 @@ def test_an_input_with_a_default_may_be_left_out_or_replaced():
 
 def test_threads_default_to_the_usable_cores(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
-    monkeypatch.setattr("json_runtime.model._CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("json_runtime.system.process._CPU_QUOTA", tmp_path / "cpu.max")
     for quota, expected in {"max 100000": 6, "250000 100000": 3, "900000 100000": 6}.items():
         (tmp_path / "cpu.max").write_text(quota)
         with registered(), load(shifted_negation()) as model:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from json_runtime.planner import Block, peak_bytes, plan_memory, restack
+from json_runtime.memory.planner import Block, peak_bytes, plan_memory, restack
 
 blocks = st.builds(
     lambda nbytes, alignment, first, length: Block(nbytes, alignment, first, first + length),

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import byoc
-from json_runtime.model import EXECUTORS
+from json_runtime.execute.model import EXECUTORS
 from support.models import dense_layer, dense_layer_of
 from support.onnx_cases import parse_onnx
 from support.recording_device import Log, RecordingDevice, recording

@@ -6,7 +6,7 @@ import pytest
 
 from byoc.codegen.c import Library, compile_library
 from core_ir.errors import ArtifactError
-from json_runtime.shared_library import BINARY, SharedLibrary, bundle
+from json_runtime.plugin.shared_library import BINARY, SharedLibrary, bundle
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from core_ir.dim import symbol
 from core_ir.evaluate import evaluate
 from core_ir.text import parse
 from core_ir.types import DType, TensorType
-from json_runtime import vm_executor
+from json_runtime.execute import vm as vm_executor
 from support.models import dense_layer, dense_layer_of
 from support.onnx_cases import parse_onnx
 from support.toy_runtime import Partitioned, registered, toy_module
@@ -129,9 +129,9 @@ def test_a_repeated_shape_is_not_planned_again_and_native_calls_stay_together(mo
     monkeypatch.setattr("byoc.program.lower.checks_of", lambda region: [])  # its op is made up
     calls = {"f": [KernelCall("neg", (Param(0), Result(0)), (n,))]}
     artifact = graph.link([y], Generated([toy_module("neg", "native neg", 2)], calls=calls))
-    place = vm_executor.Placer.place
+    place = vm_executor.ArenaPlanner.place
     monkeypatch.setattr(
-        vm_executor.Placer, "place", lambda *a: plans.append(place(*a)) or plans[-1]
+        vm_executor.ArenaPlanner, "place", lambda *a: plans.append(place(*a)) or plans[-1]
     )
     with registered() as instances, byoc.load(artifact) as model:
         for length in (32, 5, 32, 5):

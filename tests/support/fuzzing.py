@@ -19,14 +19,14 @@ import onnx
 import byoc
 from byoc import registry
 from byoc.frontend import import_onnx
-from byoc.options import fill
 from byoc.passes import SIMPLIFY
+from byoc.support.options import fill
 from core_ir.text import parse, to_text
 from core_ir.verify import verify
-from json_runtime.archive import read_archive, write_archive
-from json_runtime.artifact import read_artifact
-from json_runtime.program import While, walk
-from json_runtime.sizes import Resolver, symbols_in
+from json_runtime.format.archive import read_archive, write_archive
+from json_runtime.format.artifact import read_artifact
+from json_runtime.format.program import While, walk
+from json_runtime.format.sizes import SizeResolver, symbols_in
 from support import dynamic_cases, op_cases
 from support.models import dense_layer
 
@@ -159,7 +159,7 @@ def _check_artifact(data):
     names = {name.decode("ascii", "ignore")[:99]: [contents] for name, _, contents in members}
     write_archive(path := _file("model.byoc"), names)
     program = (artifact := read_artifact(path)).program
-    twos = Resolver(dict.fromkeys(symbols_in(s for b in program.buffers for s in b.shape), 2))
+    twos = SizeResolver(dict.fromkeys(symbols_in(s for b in program.buffers for s in b.shape), 2))
     may_not_end = any(isinstance(each, While) for each in walk(program.instructions))
     with byoc.load(artifact, threads=1) as model:
         if not may_not_end and sum(map(twos.nbytes, program.buffers)) < _LARGEST_RUN:

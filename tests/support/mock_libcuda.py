@@ -11,7 +11,7 @@ import threading
 from collections import Counter
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 
-from byoc_cutlass.driver import Launch, Span
+from byoc_cutlass.driver import KernelLaunch, MemorySpan
 from byoc_cutlass.simulator import SimulatedDriver
 from core_ir.errors import RunError
 
@@ -167,9 +167,9 @@ class MockLibcuda:
             ctypes.string_at(pointers[i], place.stop - place.start)
             for i, place in enumerate(function.kernel.parameters)
         )
-        spans = tuple(itertools.starmap(Span, self._memory.items()))
+        spans = tuple(itertools.starmap(MemorySpan, self._memory.items()))
         grid, block = tuple(shape[:3]), tuple(shape[3:])
-        self._driver.launch(Launch(function, grid, block, shared_bytes, arguments, spans))
+        self._driver.launch(KernelLaunch(function, grid, block, shared_bytes, arguments, spans))
 
     def _end_capture(self, _, graph):
         graph[0] = self._new(self._driver.end_capture())

@@ -4,7 +4,8 @@ import pickle
 from contextlib import contextmanager
 
 import byoc
-from byoc.search import racer, timing, worker
+from byoc.search import candidate_timer as racer
+from byoc.search import timing, worker
 from core_ir.text import parse
 from support.backends import TextRuntime, backend, only, registered
 

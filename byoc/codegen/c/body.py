@@ -18,7 +18,7 @@ _LONGEST_EXPRESSION = 72
 """A longer one gets a name, which keeps lines readable and their nesting within C's limits."""
 
 
-class Body:
+class FunctionBody:
     """The symbolic `sizes` go by the names in `size_names`."""
 
     index_dtype = DType.INT64

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from byoc.codegen.c.body import Body
+from byoc.codegen.c.body import FunctionBody
 from byoc.codegen.c.compiler import Library, compile_unit
 from byoc.codegen.c.syntax import is_identifier, listed, literal, pointer_type
-from byoc.codegen.c.unit import Signature, Unit
+from byoc.codegen.c.unit import Signature, TranslationUnit
 from byoc.generated import (
     Argument,
     Generated,
@@ -71,15 +71,15 @@ def to_c_calls(module: IRModule, library: Library, **handlers: Handler) -> Gener
     A handler is named after a rule, and called as `handler(node, **captures)`. Or it is named
     after an op that `Rule.each_op` claims, and called as `handler(node, *inputs)`.
     """
-    writer = _Writer(handlers)
+    writer = _CallWriter(handlers)
     calls = {region.name: writer.region(region) for region in module.regions}
     modules = compile_unit(writer.unit, library)
     return Generated(modules, writer.constants, calls, frozenset(writer.baked))
 
 
-class _Writer:
+class _CallWriter:
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
-        self.unit = Unit()
+        self.unit = TranslationUnit()
         self.constants: dict[str, Array] = {}
         self.baked: set[str] = set()
         self._handlers = handlers
@@ -156,7 +156,7 @@ def _pointer_to(memory: _Memory, node: Node) -> str:
     return pointer_type(memory.type.dtype, is_written=memory in node.outputs)
 
 
-def _number(operand: object, body: Body) -> str:
+def _number(operand: object, body: FunctionBody) -> str:
     match operand:
         case None:
             return "NULL"

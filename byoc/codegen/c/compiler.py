@@ -14,16 +14,16 @@ from functools import partial
 from pathlib import Path
 
 import json_runtime
-from byoc.blame import is_trial
-from byoc.cache import Shelf
-from byoc.cache.shelf import is_enabled
+from byoc.cache import DiskCache
+from byoc.cache.disk import is_enabled
 from byoc.cache.watch import reads_outside
 from byoc.codegen.c.elf import architecture_of, defined_symbols
 from byoc.codegen.c.fingerprint import fingerprint
-from byoc.codegen.c.unit import UNPACKED, Unit
+from byoc.codegen.c.unit import UNPACKED, TranslationUnit
+from byoc.support.blame import is_trial
 from core_ir.errors import PluginError
 from json_runtime.module import CSource, RuntimeModule
-from json_runtime.shared_library import BINARY, bundle, unbundle
+from json_runtime.plugin.shared_library import BINARY, bundle, unbundle
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _FLAGS = (
     "-Wl,--no-undefined,-Bsymbolic,--build-id=none",
 )
 _MOST_LINES_SHOWN = 40
-_BINARIES = Shelf("c")
+_BINARIES = DiskCache("c")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ def compile_library(library: Library, runtime: str) -> RuntimeModule:
     return _compile(library, runtime, {})
 
 
-def compile_unit(unit: Unit, library: Library) -> list[RuntimeModule]:
+def compile_unit(unit: TranslationUnit, library: Library) -> list[RuntimeModule]:
     """The module of a unit's kernels, or none if it has no kernel."""
     if not unit.symbols:
         return []
@@ -81,7 +81,7 @@ def compile_unit(unit: Unit, library: Library) -> list[RuntimeModule]:
     return [replace(module, sources={".c": text}, c_source=_c_source(unit, library, module))]
 
 
-def _c_source(unit: Unit, library: Library, module: RuntimeModule) -> CSource:
+def _c_source(unit: TranslationUnit, library: Library, module: RuntimeModule) -> CSource:
     files = unbundle(module.data)
     kernels = {symbol + form for symbol in unit.symbols for form in ("", UNPACKED)}
     definitions = tuple(sorted(set(defined_symbols(files.pop(BINARY))) - kernels))

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from byoc.codegen.c.compiler import Library, compile_unit
 from byoc.codegen.c.syntax import pointer_type
-from byoc.codegen.c.unit import Signature, Unit
+from byoc.codegen.c.unit import Signature, TranslationUnit
 from byoc.generated import Generated
-from byoc.lowering import Machine, lower_module
+from byoc.lowering.cpu.machine import Machine
+from byoc.lowering.cpu.module import lower_module
 from core_ir.graph import IRModule
 from core_ir.loops.analysis import written_in
 from core_ir.loops.ir import Kernel
@@ -20,7 +21,7 @@ _SCALAR_MACHINE = Machine(vector_bytes=0, registers=16, cache_bytes=256 * 1024)
 def to_c_loops(module: IRModule, *flags: str, saves_memory: bool = False) -> Generated:
     """A whole `codegen`: fuse, schedule, render and compile, with these flags for the compiler."""
     machine = replace(_SCALAR_MACHINE, saves_memory=saves_memory)
-    lowered, unit = lower_module(module, machine), Unit()
+    lowered, unit = lower_module(module, machine), TranslationUnit()
     prefix = f"{module.regions[0].target}"
     symbols = lowered.symbols(lambda kernel: add_kernel(unit, prefix, kernel))
     return lowered.generated(compile_unit(unit, Library(flags=flags, reentrant=True)), symbols)
@@ -28,13 +29,13 @@ def to_c_loops(module: IRModule, *flags: str, saves_memory: bool = False) -> Gen
 
 def compile_kernel(kernel: Kernel, *flags: str) -> RuntimeModule:
     """The module of one scalar kernel."""
-    unit = Unit()
+    unit = TranslationUnit()
     add_kernel(unit, "kernel", kernel)
     (module,) = compile_unit(unit, Library(flags=flags, reentrant=True))
     return module
 
 
-def add_kernel(unit: Unit, prefix: str, kernel: Kernel) -> str:
+def add_kernel(unit: TranslationUnit, prefix: str, kernel: Kernel) -> str:
     """Render a scalar kernel, and return its symbol."""
     kernel = replace(kernel, body=pruned(kernel.body))
     written = set(written_in(kernel.body))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from byoc.codegen.c.arithmetic import Arithmetic
-from byoc.codegen.c.body import Body
+from byoc.codegen.c.body import FunctionBody
 from byoc.codegen.c.syntax import function, listed, mentions
 from core_ir.dim import Dim, Symbol
 from core_ir.loops.rendering import Messages
@@ -34,7 +34,7 @@ class Signature:
     overlapping: Collection[str] = ()
 
 
-class Unit:
+class TranslationUnit:
     def __init__(self) -> None:
         self.messages = Messages()
         self.symbols: dict[str, int] = {}
@@ -44,15 +44,19 @@ class Unit:
         self._unpacked: list[str] = []
         self._packed: list[str] = []
 
-    def body(self, signature: Signature) -> Body:
-        return Body(signature.sizes, self._arithmetic, self.messages)
+    def body(self, signature: Signature) -> FunctionBody:
+        return FunctionBody(signature.sizes, self._arithmetic, self.messages)
 
-    def add(self, prefix: str, signature: Signature, body: Body, tasks: Dim | None = None) -> str:
+    def add(
+        self, prefix: str, signature: Signature, body: FunctionBody, tasks: Dim | None = None
+    ) -> str:
         """Define a kernel, unless an equal one is defined, and return its symbol.
 
         If threads may share it, `tasks` is their number, and the body does `begin` to `end`.
         """
-        kernel = _Kernel(signature, body, None if tasks is None else self._count(signature, tasks))
+        kernel = _KernelFunctions(
+            signature, body, None if tasks is None else self._count(signature, tasks)
+        )
         digest = hashlib.sha256("".join(kernel.unpacked(prefix)).encode()).hexdigest()
         symbol = f"{prefix}_{digest[:16]}"
         if symbol not in self.symbols:
@@ -74,8 +78,8 @@ class Unit:
         return str(body.lines)
 
 
-class _Kernel:
-    def __init__(self, signature: Signature, body: Body, count: str | None) -> None:
+class _KernelFunctions:
+    def __init__(self, signature: Signature, body: FunctionBody, count: str | None) -> None:
         """`count` is the C that defines the number of tasks, under that name."""
         pointers, self._sizes = signature.pointers, body.size_names
         self._code, self._count = f"{body.lines}\nreturn 0;".lstrip(), count

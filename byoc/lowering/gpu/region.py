@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from byoc.generated import Result
-from byoc.lowering.fusion import Group
+from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.tensor_graph import permutation, tensor_graph
+from byoc.lowering.emit.kernel_list import BoundKernel, KernelList
+from byoc.lowering.emit.procedures import lower_procedure
+from byoc.lowering.emit.region import lower_joined, schedule_region
+from byoc.lowering.emit.space import IterationSpace, natural_order
+from byoc.lowering.emit.storage import BufferLayout, row_major
 from byoc.lowering.gpu.schedules import add_kernel, copy_into, space_of
-from byoc.lowering.plan import BasePlan, Step
-from byoc.lowering.procedures import lower_procedure
-from byoc.lowering.region import schedule_region
-from byoc.lowering.rows import lower_joined
-from byoc.lowering.space import Space, natural_order
-from byoc.lowering.stages import permutation, tensor_graph
-from byoc.lowering.storage import Stored, row_major
 from core_ir.compute import Joined
 from core_ir.graph import Constant, Function, Node
 from core_ir.loops.device import Geometry, to_host_and_device
@@ -26,7 +25,7 @@ class DeviceStep:
     launch: Launch
     kernel: Kernel
     """Its body is one `Grid`."""
-    step: Step
+    step: BoundKernel
     """`step.call(symbol)` is the call that stands for the launch."""
 
 
@@ -39,7 +38,7 @@ class DeviceRegion:
 
 def lower_for_device(region: Function, geometry: Geometry) -> DeviceRegion:
     """Fuse, schedule and split a region whose ops have definitions, none of them sequential."""
-    lowered = schedule_region(region, BasePlan, _lower_group, copy_into)
+    lowered = schedule_region(region, KernelList, _lower_group, copy_into)
     steps = {f"{region.name}_{n}": step for n, step in enumerate(lowered.steps)}
     modules = to_host_and_device({name: step.kernel for name, step in steps.items()}, geometry)
     launched = tuple(
@@ -60,7 +59,7 @@ def why_sequential(node: Node) -> str | None:
     return None
 
 
-def _lower_group(plan: BasePlan, group: Group) -> None:
+def _lower_group(plan: KernelList, group: FusionGroup) -> None:
     root = group.root
     if isinstance(root, Procedure):
         lower_procedure(plan, root)
@@ -73,14 +72,14 @@ def _lower_group(plan: BasePlan, group: Group) -> None:
         plan.storage.record(root, output)
 
 
-def _place(plan: BasePlan, group: Group, space: Space) -> Stored:
+def _place(plan: KernelList, group: FusionGroup, space: IterationSpace) -> BufferLayout:
     """A root lies as its main input does, or straight in the result that transposes it."""
     root, storage = group.root, plan.storage
     if group.wanted_order:
         for view, position in storage.results.items():
             if view.sources == (root,) and permutation(view) and view.type.size == root.type.size:
-                storage.record(view, Stored(Result(position), view.type, row_major(view)))
-                return Stored(Result(position), root.type, group.wanted_order)
+                storage.record(view, BufferLayout(Result(position), view.type, row_major(view)))
+                return BufferLayout(Result(position), root.type, group.wanted_order)
     if group.accumulation and len(group.accumulation.factors) > 1:
         return storage.place(root, group.wanted_order or row_major(root))
     return storage.place(root, group.wanted_order or natural_order(plan, root, space))

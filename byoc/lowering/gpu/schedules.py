@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
-from byoc.lowering.emitter import Emitter, Position
-from byoc.lowering.fusion import Group
-from byoc.lowering.nests import contiguous_run
-from byoc.lowering.plan import BasePlan
-from byoc.lowering.space import Space, constantly
-from byoc.lowering.stages import extents, reduced_axes
-from byoc.lowering.storage import Stored
+from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.tensor_graph import extents, reduced_axes
+from byoc.lowering.emit.emitter import Emitter, Position
+from byoc.lowering.emit.kernel_list import KernelList
+from byoc.lowering.emit.nests import contiguous_run
+from byoc.lowering.emit.space import IterationSpace, constantly
+from byoc.lowering.emit.storage import BufferLayout
 from core_ir.compute import Computed, Reduce, Tensor
 from core_ir.dim import (
     Dim,
@@ -39,9 +39,9 @@ SHORTEST_SHARED = 16
 _Axes = Sequence[Symbol]
 
 
-def space_of(plan: BasePlan, group: Group) -> Space:
+def space_of(plan: KernelList, group: FusionGroup) -> IterationSpace:
     """A table or a window is the main input, even if a list of indices may be larger."""
-    space = Space.of(plan, group)
+    space = IterationSpace.of(plan, group)
     indirect = [
         (stored, offset)
         for stored, offset in space.accesses
@@ -51,7 +51,11 @@ def space_of(plan: BasePlan, group: Group) -> Space:
 
 
 def add_kernel(
-    plan: BasePlan, group: Group, space: Space, output: Stored, start: Shape | None = None
+    plan: KernelList,
+    group: FusionGroup,
+    space: IterationSpace,
+    output: BufferLayout,
+    start: Shape | None = None,
 ) -> None:
     """Write the group's root to `output`, from the index `start` on."""
     if group.root.type.size == 0:
@@ -59,7 +63,7 @@ def add_kernel(
     axes = [space.axes[axis] for axis in output.order if space.axes[axis].extent != 1]
     sides = None if group.rows or group.accumulation else _transposed(space, axes, output)
     with plan.kernel(output, writes_once=not (start or sides or group.rows)) as e:
-        kernel = _Kernel(e, group, space, output, start or (0,) * group.root.rank)
+        kernel = _GridKernel(e, group, space, output, start or (0,) * group.root.rank)
         if group.rows:
             kernel.by_row([space.axes[axis] for axis in group.rows.axes])
         elif sides:
@@ -68,12 +72,16 @@ def add_kernel(
             kernel.by_element(axes)
 
 
-def copy_into(plan: BasePlan, tensor: Tensor, output: Stored, start: Shape | None = None) -> None:
-    group = Group([tensor])
+def copy_into(
+    plan: KernelList, tensor: Tensor, output: BufferLayout, start: Shape | None = None
+) -> None:
+    group = FusionGroup([tensor])
     add_kernel(plan, group, space_of(plan, group), output, start)
 
 
-def _transposed(space: Space, axes: _Axes, output: Stored) -> tuple[_Axes, _Axes] | None:
+def _transposed(
+    space: IterationSpace, axes: _Axes, output: BufferLayout
+) -> tuple[_Axes, _Axes] | None:
     """The axes that are contiguous in the main input and in the output, if they differ."""
     offsets = [space.input_offset, output.offset(space.index)]
     read, written = (a[len(a) - contiguous_run(a, offsets) :] for a in (space.input_axes, axes))
@@ -83,11 +91,11 @@ def _transposed(space: Space, axes: _Axes, output: Stored) -> tuple[_Axes, _Axes
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _GridKernel:
     e: Emitter
-    group: Group
-    space: Space
-    output: Stored
+    group: FusionGroup
+    space: IterationSpace
+    output: BufferLayout
     start: Shape
 
     def by_element(self, axes: _Axes) -> None:

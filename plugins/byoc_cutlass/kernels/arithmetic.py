@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from byoc.codegen.c.arithmetic import RELATIONS, Arithmetic
-from byoc.codegen.c.syntax import as_operand, function, value_type
+from byoc.provisional import RELATIONS, Arithmetic, as_operand, function, value_type
 from core_ir.types import DType
 
 _REGISTERS = {DType.FLOAT16: ("f16", "h"), DType.FLOAT32: ("f32", "f"), DType.FLOAT64: ("f64", "d")}

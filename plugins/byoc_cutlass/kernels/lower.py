@@ -14,7 +14,7 @@ from core_ir.loops.device import Geometry
 from core_ir.loops.ir import Kernel, Launch
 from core_ir.loops.text import kernel_text
 from core_ir.types import Array
-from json_runtime.module import RuntimeModule
+from json_runtime import RuntimeModule
 
 _GEOMETRY = Geometry(warp=32, threads=256, shared_bytes=48 * 1024)
 

@@ -6,7 +6,7 @@ are ever read. float16 is computed in float64 and rounded once.
 
 from collections.abc import Sequence
 
-from byoc_cutlass.simulator.assembler import Assembler, UnknownError
+from byoc_cutlass.simulator.assembler import Assembler, UnknownStatementError
 from byoc_cutlass.simulator.engine import SPACE_SHIFT, Rounding, Space
 from byoc_cutlass.simulator.opcodes import Opcode, bits_in, rule
 from byoc_cutlass.simulator.ptx import elements
@@ -101,7 +101,7 @@ def _product(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) ->
 def _with_carry(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) -> None:
     """In 64 bits, of which bit 32 is the carry or the borrow."""
     if opcode.type != "u32":
-        raise UnknownError
+        raise UnknownStatementError
     if opcode.name.startswith("mad"):
         product = "mul.hi.u32" if opcode.need("lo", "hi") == "hi" else "mul.lo.b32"
         sources = [asm.value(product, *sources[:2]), sources[2]]

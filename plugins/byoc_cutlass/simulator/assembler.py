@@ -13,7 +13,7 @@ _ADDRESS = re.compile(r"\[?([^+\]]+)(?:\+(-?\w+))?\]?")
 _LITERAL = re.compile(r"-?\d")
 
 
-class UnknownError(Exception):
+class UnknownStatementError(Exception):
     """The statement at hand is not one that the simulator has."""
 
 
@@ -29,7 +29,7 @@ class Address(NamedTuple):
 
 
 @dataclass
-class Target:
+class BranchTarget:
     """A label, whose place is known once it has been passed."""
 
     place: int = 0
@@ -45,14 +45,14 @@ class MicroOp:
     rounding: Rounding = Rounding.NEAREST
     space: Space = Space.GENERIC
     count: int = 0
-    offset: int | Target = 0
+    offset: int | BranchTarget = 0
 
 
 @dataclass
 class Assembler:
     """A name is a variable's address, a label, a register, or None for one that is not yet used."""
 
-    names: ChainMap[str, Address | Target | int | None] = field(
+    names: ChainMap[str, Address | BranchTarget | int | None] = field(
         default_factory=lambda: ChainMap({n: i for i, n in enumerate(engine.SPECIAL_REGISTERS)})
     )
     code: list[MicroOp] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Assembler:
         """Only a change of flow has no name."""
         handler = 0 if name is None else engine.handler(name)
         if (name is not None and not handler) or len(operands) > engine.MOST_OPERANDS:
-            raise UnknownError
+            raise UnknownStatementError
         self.code.append(MicroOp(handler, operands, self._guard, self._text))
         return self.code[-1]
 
@@ -110,7 +110,7 @@ class Assembler:
                 break
         name, offset = _split(text)
         if not isinstance(variable := self.names.get(name), Address):
-            raise UnknownError
+            raise UnknownStatementError
         # The module's global variables are kept with its constants, so only this form finds them.
         is_global = variable.space == Space.CONST
         return self.literal((variable.generic if is_global else variable.offset) + offset)
@@ -122,9 +122,9 @@ class Assembler:
             return self.literal(variable.offset), variable.space, offset
         return self.operand(name), space, offset
 
-    def target(self, label: str) -> Target:
-        if not isinstance(target := self.names.get(label), Target):
-            raise UnknownError
+    def target(self, label: str) -> BranchTarget:
+        if not isinstance(target := self.names.get(label), BranchTarget):
+            raise UnknownStatementError
         return target
 
     def _new_register(self) -> int:
@@ -140,7 +140,7 @@ def bits_of(literal: str, type_: str) -> int:
             return bool(value) if type_ == "pred" else value
         raw = bytes.fromhex(literal[2:])
     except ValueError:
-        raise UnknownError from None
+        raise UnknownStatementError from None
     given, wanted = (">f" if len(raw) == 4 else ">d"), {"f32": ">f", "f64": ">d"}.get(type_)
     if wanted not in (None, given):
         raw = struct.pack(wanted, *struct.unpack(given, raw))
@@ -149,5 +149,5 @@ def bits_of(literal: str, type_: str) -> int:
 
 def _split(address: str) -> tuple[str, int]:
     if not (found := _ADDRESS.fullmatch(address)):
-        raise UnknownError
+        raise UnknownStatementError
     return found[1], bits_of(found[2] or "0", "s64")

@@ -1,6 +1,6 @@
 """The rules for instructions that reach beyond a thread: memory, barriers and a warp's work."""
 
-from byoc_cutlass.simulator.assembler import Assembler, MicroOp, UnknownError, bits_of
+from byoc_cutlass.simulator.assembler import Assembler, MicroOp, UnknownStatementError, bits_of
 from byoc_cutlass.simulator.engine import Flow, Space
 from byoc_cutlass.simulator.opcodes import Opcode, bits_in, rule
 from byoc_cutlass.simulator.ptx import elements
@@ -49,7 +49,7 @@ def _copy(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
         op = asm.emit("cp.async", *addresses, asm.operand(taken[0] if taken else nbytes))
         op.count = bits_of(nbytes, "u32")
         if op.count not in (4, 8, 16):
-            raise UnknownError
+            raise UnknownStatementError
 
 
 def _sum(asm: Assembler, address: str) -> int:
@@ -62,7 +62,7 @@ def _multiply_matrices(asm: Assembler, opcode: Opcode, operands: list[str]) -> N
     opcode.ignore({"sync", "aligned"})
     shape, factors = opcode.need("m16n8k4", "m16n8k8", "m16n8k16"), opcode.types[1]
     if opcode.modifiers != ["row", "col"] or opcode.types != ["f32", factors, factors, "f32"]:
-        raise UnknownError
+        raise UnknownStatementError
     opcode.ignore({"row", "col"})
     registers = [asm.operand(each, "f32") for operand in operands for each in elements(operand)]
     asm.emit(f"mma.{shape}.{factors}", *registers).flow = Flow.WITH_WARP

@@ -13,13 +13,13 @@ from functools import partial
 
 import numpy as np
 
-from byoc_cutlass.driver import Driver, Launch, Span
+from byoc_cutlass.driver import Driver, KernelLaunch, MemorySpan
 from byoc_cutlass.launches import DeviceKernel
 from byoc_cutlass.simulator import engine, limits
 from byoc_cutlass.simulator.translation import Translation, translate
 from core_ir.errors import ArtifactError, RunError
 from core_ir.types import Array
-from json_runtime.memory import POISON, address_of
+from json_runtime.provisional import POISON, address_of
 
 _ALIGNMENT = 256
 
@@ -38,8 +38,8 @@ class SimulatedDriver(Driver):
         engine.library()
         self._memory: dict[int, Array] = {}
         self._stream: deque[Callable[[], object]] = deque()
-        self._captured: list[Launch] | None = None
-        self._graphs: dict[int, list[Launch]] = {}
+        self._captured: list[KernelLaunch] | None = None
+        self._graphs: dict[int, list[KernelLaunch]] = {}
         self._graph_numbers = itertools.count(1)
 
     def allocate(self, nbytes: int) -> int:
@@ -59,13 +59,13 @@ class SimulatedDriver(Driver):
     allocate_pinned, free_pinned = allocate, free
 
     def copy_to_device(self, target: int, source: int, nbytes: int) -> None:
-        self._enqueue(partial(ctypes.memmove, target, source, nbytes), Span(target, nbytes))
+        self._enqueue(partial(ctypes.memmove, target, source, nbytes), MemorySpan(target, nbytes))
 
     def copy_to_host(self, target: int, source: int, nbytes: int) -> None:
-        self._enqueue(partial(ctypes.memmove, target, source, nbytes), Span(source, nbytes))
+        self._enqueue(partial(ctypes.memmove, target, source, nbytes), MemorySpan(source, nbytes))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
-        self._enqueue(partial(ctypes.memset, address, byte, nbytes), Span(address, nbytes))
+        self._enqueue(partial(ctypes.memset, address, byte, nbytes), MemorySpan(address, nbytes))
 
     def load(self, kernel: DeviceKernel) -> _Function:
         if kernel.arch not in limits.SHARED_BYTES:
@@ -87,7 +87,7 @@ class SimulatedDriver(Driver):
             )
         function.allowed_shared_bytes = nbytes
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: KernelLaunch) -> None:
         _check(launch)
         if self._captured is None:
             self._enqueue(partial(_execute, launch), *launch.spans)
@@ -122,7 +122,7 @@ class SimulatedDriver(Driver):
         self._stream.clear()
         self._memory.clear()
 
-    def _enqueue(self, work: Callable[[], object], *spans: Span) -> None:
+    def _enqueue(self, work: Callable[[], object], *spans: MemorySpan) -> None:
         self._refuse_if_capturing()
         self._stream += (partial(self._check_allocated, spans), work)
 
@@ -130,7 +130,7 @@ class SimulatedDriver(Driver):
         if self._captured is not None:
             raise RunError("the stream is being captured, so it takes only launches")
 
-    def _check_allocated(self, spans: tuple[Span, ...]) -> None:
+    def _check_allocated(self, spans: tuple[MemorySpan, ...]) -> None:
         for address, nbytes in spans:
             if nbytes and not any(
                 start <= address and address + nbytes <= start + memory.nbytes
@@ -139,7 +139,7 @@ class SimulatedDriver(Driver):
                 raise RunError(f"out of bounds: {nbytes} bytes at {address:#x} are not allocated")
 
 
-def _check(launch: Launch) -> None:
+def _check(launch: KernelLaunch) -> None:
     kernel, allowed = launch.function.kernel, launch.function.allowed_shared_bytes
     if excess := limits.excess(kernel, launch.grid, launch.block, launch.shared_bytes, allowed):
         raise RunError(f"the launch of {kernel.entry} is beyond the limits: {excess}")
@@ -148,7 +148,7 @@ def _check(launch: Launch) -> None:
         raise RunError(f"{kernel.entry} takes parameters of {taken} bytes, and is given {given}")
 
 
-def _execute(launch: Launch) -> None:
+def _execute(launch: KernelLaunch) -> None:
     kernel: Translation = launch.function.kernel
     parameters = b""
     for place, argument in zip(kernel.parameters, launch.arguments, strict=True):
@@ -156,7 +156,7 @@ def _execute(launch: Launch) -> None:
     spans = np.array(launch.spans, "u8").tobytes()
     shared_bytes = kernel.static_shared_bytes + launch.shared_bytes
     report = engine.run(
-        engine.Launch(
+        engine.EngineLaunch(
             *(kernel.code, kernel.literals, parameters, kernel.constants, spans),
             *(len(kernel.literals) // 16, kernel.register_count, len(launch.spans)),
             *(len(parameters), len(kernel.constants), kernel.local_bytes, shared_bytes),

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from byoc.cache import Shelf
+from byoc.cache import DiskCache
 from core_ir.errors import PluginError
 
 MOST_OPERANDS = 14
@@ -45,7 +45,7 @@ INSTRUCTION = np.dtype(
 )
 
 
-class Launch(ctypes.Structure):
+class EngineLaunch(ctypes.Structure):
     _fields_ = (
         *((n, ctypes.c_char_p) for n in ("code", "literals", "parameters", "constants", "spans")),
         *((f"{n}_count", ctypes.c_uint32) for n in ("literal", "register", "span")),
@@ -54,7 +54,7 @@ class Launch(ctypes.Structure):
     )
 
 
-class Report(ctypes.Structure):
+class EngineReport(ctypes.Structure):
     _fields_ = (
         ("place", ctypes.c_uint32),
         ("thread", ctypes.c_uint32),
@@ -77,9 +77,9 @@ def handler(name: str) -> int:
     return library().find_handler(name.encode()) or 0
 
 
-def run(launch: Launch) -> Report | None:
+def run(launch: EngineLaunch) -> EngineReport | None:
     """What went wrong, if anything did."""
-    report = Report()
+    report = EngineReport()
     return None if library().run_kernel(ctypes.byref(launch), ctypes.byref(report)) else report
 
 
@@ -88,7 +88,7 @@ def library() -> Any:
     flags = (*_FLAGS, *_vector_flags())
     sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[hc]*")) if path.is_file()]
     key = (sources, flags, platform.machine(), platform.libc_ver())
-    binary = Shelf("cutlass-simulator").get(key, bytes, lambda: _compiled(flags))
+    binary = DiskCache("cutlass-simulator").get(key, bytes, lambda: _compiled(flags))
     descriptor = os.memfd_create("simulator")  # left open, so that its path stays this library's
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(binary)

@@ -6,7 +6,7 @@ A rule takes from the opcode the modifiers that it understands. If any is left, 
 import re
 from collections.abc import Callable, Container
 
-from byoc_cutlass.simulator.assembler import Assembler, UnknownError
+from byoc_cutlass.simulator.assembler import Assembler, UnknownStatementError
 from byoc_cutlass.simulator.engine import Rounding
 
 _TYPE = re.compile(r"[bsuf](8|16|32|64)|f16x2|tf32|pred")
@@ -27,7 +27,7 @@ class Opcode:
     @property
     def type(self) -> str:
         if len(self.types) != 1:
-            raise UnknownError
+            raise UnknownStatementError
         return self.types[0]
 
     def take(self, *choices: str) -> str | None:
@@ -39,7 +39,7 @@ class Opcode:
 
     def need(self, *choices: str) -> str:
         if (taken := self.take(*choices)) is None:
-            raise UnknownError
+            raise UnknownStatementError
         return taken
 
     def ignore(self, harmless: Container[str]) -> None:

@@ -40,7 +40,7 @@ class Label(NamedTuple):
     name: str
 
 
-class Variable(NamedTuple):
+class PtxVariable(NamedTuple):
     name: str
     space: str
     alignment: int
@@ -51,36 +51,36 @@ class Variable(NamedTuple):
 
 
 @dataclass
-class Scope:
+class PtxScope:
     registers: list[str] = field(default_factory=list)
-    variables: list[Variable] = field(default_factory=list)
+    variables: list[PtxVariable] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
 
 
-Item: TypeAlias = Statement | Label | Scope
+Item: TypeAlias = Statement | Label | PtxScope
 
 
-class Function(NamedTuple):
-    results: list[Variable]
-    parameters: list[Variable]
+class PtxFunction(NamedTuple):
+    results: list[PtxVariable]
+    parameters: list[PtxVariable]
     most_threads: int | None
-    body: Scope
+    body: PtxScope
 
 
-class Module(NamedTuple):
-    variables: list[Variable]
-    functions: dict[str, Function]
+class PtxModule(NamedTuple):
+    variables: list[PtxVariable]
+    functions: dict[str, PtxFunction]
 
 
-def parse(text: str) -> Module:
-    scopes, functions, header = [Scope()], {}, None
+def parse(text: str) -> PtxModule:
+    scopes, functions, header = [PtxScope()], {}, None
     for piece in _PIECE.finditer(_IGNORED.sub("", text).rstrip()):
         if piece["function"]:
             header = piece
         elif piece["label"]:
             scopes[-1].items.append(Label(piece["label"]))
         elif piece["brace"] == "{":
-            scopes.append(Scope())
+            scopes.append(PtxScope())
             scopes[-2].items.append(scopes[-1])
         elif piece["brace"] == "}":
             if header is None or len(scopes) == 1:
@@ -90,7 +90,7 @@ def parse(text: str) -> Module:
                 functions[header["function"]] = _function(header, body)
         elif statement := " ".join(piece["statement"].split()):
             _add(scopes[-1], statement)
-    return Module(scopes[0].variables, functions)
+    return PtxModule(scopes[0].variables, functions)
 
 
 def elements(operand: str) -> list[str]:
@@ -98,17 +98,17 @@ def elements(operand: str) -> list[str]:
     return [each for each in operand.strip("{}()").split(",") if each]
 
 
-def _function(header: re.Match[str], body: Scope) -> Function:
+def _function(header: re.Match[str], body: PtxScope) -> PtxFunction:
     results, parameters = (
         [_variable(" ".join(each.split())) for each in elements((header[part] or "").strip())]
         for part in ("results", "parameters")
     )
     bound = re.search(r"\.(?:max|req)ntid([\s\d,]+)", header["directives"])
     most_threads = math.prod(map(int, bound[1].split(","))) if bound else None
-    return Function(results, parameters, most_threads, body)
+    return PtxFunction(results, parameters, most_threads, body)
 
 
-def _add(scope: Scope, text: str) -> None:
+def _add(scope: PtxScope, text: str) -> None:
     if text.startswith(".reg"):
         for name, count in re.findall(r"[ ,]([%\w$]+)(?:<(\d+)>)?", text):
             scope.registers += [f"{name}{i}" for i in range(int(count))] if count else [name]
@@ -121,13 +121,13 @@ def _add(scope: Scope, text: str) -> None:
         scope.items.append(Statement(found[1], found[2], operands, text))
 
 
-def _variable(text: str) -> Variable:
+def _variable(text: str) -> PtxVariable:
     if not (found := _VARIABLE.fullmatch(text)):
         raise UnsupportedError(f"the simulator lacks the declaration `{text[:80]}`")
     item_bytes = int(found["bits"]) // 8
     count = math.prod(int(each or 0) for each in re.findall(r"\[(\d*)\]", found["extents"]))
     values = elements((found["values"] or "").replace(" ", ""))
     alignment = int(found["alignment"] or item_bytes)
-    return Variable(
+    return PtxVariable(
         found["name"], found["space"], alignment, item_bytes, count * item_bytes, values
     )

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from byoc_cutlass.simulator import arithmetic, cooperation, engine, ptx  # noqa: F401 - their rules
-from byoc_cutlass.simulator.assembler import Address, Assembler, Target, UnknownError, bits_of
+from byoc_cutlass.simulator.assembler import (
+    Address,
+    Assembler,
+    BranchTarget,
+    UnknownStatementError,
+    bits_of,
+)
 from byoc_cutlass.simulator.engine import Flow, Space
 from byoc_cutlass.simulator.opcodes import RULES, Opcode
 from core_ir.errors import ArtifactError, UnsupportedError
@@ -46,7 +52,7 @@ def translate(text: str, entry: str) -> Translation:
 
 
 class _Translator:
-    def __init__(self, module: ptx.Module, entry: str) -> None:
+    def __init__(self, module: ptx.PtxModule, entry: str) -> None:
         self._module, self._entry, self._asm = module, entry, Assembler()
         self._used = dict.fromkeys(Space, 0)
         self._constants = bytearray()
@@ -81,7 +87,7 @@ class _Translator:
         rows = [
             (
                 op.handler,
-                op.offset.place if isinstance(op.offset, Target) else op.offset,
+                op.offset.place if isinstance(op.offset, BranchTarget) else op.offset,
                 *(op.guard, op.flow, op.rounding, op.space, op.count),
                 op.operands + (0,) * (engine.MOST_OPERANDS - len(op.operands)),
             )
@@ -89,7 +95,7 @@ class _Translator:
         ]
         return np.array(rows, engine.INSTRUCTION).tobytes()
 
-    def _allocate(self, variable: ptx.Variable, space: Space) -> Address:
+    def _allocate(self, variable: ptx.PtxVariable, space: Space) -> Address:
         offset = _rounded_up(self._used[space], variable.alignment)
         self._used[space] = offset + variable.nbytes
         if space == Space.CONST:
@@ -100,28 +106,28 @@ class _Translator:
             self._constants += data.ljust(variable.nbytes, b"\0")
         return Address(space, offset)
 
-    def _declared(self, variables: Iterable[ptx.Variable]) -> dict[str, Address]:
+    def _declared(self, variables: Iterable[ptx.PtxVariable]) -> dict[str, Address]:
         try:
             return {
                 v.name: self._shared.get(v.name) or self._allocate(v, _SPACES[v.space])
                 for v in variables
             }
-        except UnknownError:
+        except UnknownStatementError:
             raise UnsupportedError("the simulator lacks variables that hold addresses") from None
 
-    def _inline(self, function: ptx.Function, parameters: Mapping[str, Address]) -> None:
-        asm, outer, end = self._asm, self._asm.names, Target()
+    def _inline(self, function: ptx.PtxFunction, parameters: Mapping[str, Address]) -> None:
+        asm, outer, end = self._asm, self._asm.names, BranchTarget()
         asm.names = ChainMap({"ret": end, **parameters}, self._globals)
         self._scope(function.body)
         asm.names, end.place = outer, len(asm.code)
 
-    def _scope(self, scope: ptx.Scope) -> None:
+    def _scope(self, scope: ptx.PtxScope) -> None:
         asm = self._asm
         asm.names = asm.names.new_child(dict.fromkeys(scope.registers))
         asm.names.update(self._declared(scope.variables))
-        asm.names.update({i.name: Target() for i in scope.items if isinstance(i, ptx.Label)})
+        asm.names.update({i.name: BranchTarget() for i in scope.items if isinstance(i, ptx.Label)})
         for item in scope.items:
-            if isinstance(item, ptx.Scope):
+            if isinstance(item, ptx.PtxScope):
                 self._scope(item)
             elif isinstance(item, ptx.Label):
                 asm.target(item.name).place = len(asm.code)
@@ -140,8 +146,12 @@ class _Translator:
             else:
                 self._control(opcode, statement)
             if opcode.modifiers:
-                raise UnknownError
-        except (UnknownError, ValueError, IndexError):  # the last two: other operands than expected
+                raise UnknownStatementError
+        except (
+            UnknownStatementError,
+            ValueError,
+            IndexError,
+        ):  # the last two: other operands than expected
             raise UnsupportedError(
                 f"the simulator lacks the instruction {statement.opcode}"
                 f" as the kernel {self._entry} uses it: `{text}`"
@@ -161,26 +171,26 @@ class _Translator:
             case "call" if statement.guard is None:
                 self._call(statement.operands)
             case _:
-                raise UnknownError
+                raise UnknownStatementError
 
     def _call(self, operands: list[str]) -> None:
         """The callee's parameters and results are the caller's variables under other names."""
         (name,) = (each for each in operands if not each.startswith("("))
         if name not in self._module.functions or name in self._calling:
-            raise UnknownError
+            raise UnknownStatementError
         callee = self._module.functions[name]
         passed = [each for operand in operands if operand != name for each in ptx.elements(operand)]
         places = {}
         for variable, argument in zip(callee.results + callee.parameters, passed, strict=True):
             if not isinstance(place := self._asm.names.get(argument), Address):
-                raise UnknownError
+                raise UnknownStatementError
             places[variable.name] = place
         self._calling.append(name)
         self._inline(callee, places)
         self._calling.pop()
 
 
-def _static_shared(module: ptx.Module, kernel: ptx.Function) -> list[ptx.Variable]:
+def _static_shared(module: ptx.PtxModule, kernel: ptx.PtxFunction) -> list[ptx.PtxVariable]:
     """In the order of their addresses. Dynamic shared memory has no size, and follows the rest."""
     shared = [v for v in module.variables + kernel.body.variables if v.space == "shared"]
     return sorted(shared, key=lambda variable: variable.nbytes == 0)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import byoc
-from byoc.building import Build
+from byoc.driver import configure
 from byoc.frontend import import_onnx
 from core_ir.errors import ModelError
 from core_ir.evaluate import evaluate
@@ -153,7 +153,7 @@ def test_a_call_stays_whole_if_a_target_names_and_takes_it():
     )
     byoc.register(Blocks)
     try:
-        module = Build.of(["blocks"]).read(model)
+        module = configure(["blocks"]).read(model)
     finally:
         byoc.unregister(Blocks.name)
     assert [node.op for node in module.main.nodes] == ["local::Block", "Abs", "Neg"]

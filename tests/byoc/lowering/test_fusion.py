@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from byoc.lowering import Machine
-from byoc.lowering.region import lower_region
+from byoc.lowering.cpu.machine import Machine
+from byoc.lowering.cpu.module import lower_region
 from core_ir.types import DType
 from support.host import Graph, on_every_level
 

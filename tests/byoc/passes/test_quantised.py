@@ -8,8 +8,8 @@ import byoc
 from byoc.frontend import import_onnx
 from byoc.frontend.export import to_onnx
 from byoc.generated import Temporary
-from byoc.lowering.machine import Machine
-from byoc.lowering.region import lower_region
+from byoc.lowering.cpu.machine import Machine
+from byoc.lowering.cpu.module import lower_region
 from byoc.passes.quantised import group_quantised
 from core_ir.evaluate import evaluate
 from core_ir.text import parse, to_text

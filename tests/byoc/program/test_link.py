@@ -7,7 +7,7 @@ from core_ir.dim import symbol
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.types import DType, TensorType
 from json_runtime import load
-from json_runtime.program import Scratch
+from json_runtime.format.program import Scratch
 from support.toy_runtime import Partitioned, add_weight, registered, toy_module, weight
 
 X = np.array([1, -2, 3, -4], np.float32)

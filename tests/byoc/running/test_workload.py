@@ -1,6 +1,6 @@
 import numpy as np
 
-from byoc.building import Build
+from byoc.driver import configure
 from byoc.running.workload import Workload
 from support.onnx_cases import parse_onnx
 
@@ -18,7 +18,7 @@ def seeded(seed=0):
         words=np.zeros((1000, 2), np.float32),
         types=np.zeros((3, 2), np.float32),
     )
-    return Workload.of(model, Build.of(), None, keep_open=False, seed=seed).feeds
+    return Workload.of(model, configure(), None, keep_open=False, seed=seed).feeds
 
 
 def test_seeded_indices_span_their_tables():

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import byoc
-from byoc.search import bench
+from byoc.search import measurer as bench
 from core_ir.text import parse
 from support.backends import TextRuntime, backend, registered
 from support.priced import chain

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from json_runtime.model import EXECUTORS
+from json_runtime.execute.model import EXECUTORS
 from support.cutlass import (
     BENCHMARKS,
     TOLERANCES,

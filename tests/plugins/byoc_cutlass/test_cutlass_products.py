@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import byoc
-from byoc_cutlass.cutting import Cut, Product
-from byoc_cutlass.instances import Activation
+from byoc_cutlass.cutting import Cut, TemplateCall
+from byoc_cutlass.instances import EpilogueActivation
 from byoc_cutlass.products import rewrite_products
 from core_ir.evaluate import evaluate
 from support.cutlass import (
@@ -65,13 +65,19 @@ def steps(module, precision="fp32"):
 
 
 def only_problem(module, precision="fp32"):
-    (problem,) = (step.problem for step in steps(module, precision) if isinstance(step, Product))
+    (problem,) = (
+        step.problem for step in steps(module, precision) if isinstance(step, TemplateCall)
+    )
     return problem
 
 
 @pytest.mark.parametrize(
     ("name", "activation"),
-    [("relu", Activation.RELU), ("gelu", Activation.GELU_ERF), ("silu", Activation.SILU)],
+    [
+        ("relu", EpilogueActivation.RELU),
+        ("gelu", EpilogueActivation.GELU_ERF),
+        ("silu", EpilogueActivation.SILU),
+    ],
 )
 def test_a_whole_layer_is_one_launch(name, activation):
     (step,) = steps(MODELS[name])
@@ -82,7 +88,7 @@ def test_a_whole_layer_is_one_launch(name, activation):
 
 def test_an_epilogue_reaches_into_a_gemm():
     (step,) = steps(MODELS["gemm"])
-    assert (step.problem.alpha, step.problem.activation) == (0.5, Activation.RELU)
+    assert (step.problem.alpha, step.problem.activation) == (0.5, EpilogueActivation.RELU)
 
 
 def test_splitting_and_joining_heads_moves_nothing():
@@ -93,7 +99,8 @@ def test_splitting_and_joining_heads_moves_nothing():
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_nothing_lies_between_convolutions(precision):
     kinds = "".join(
-        "P" if isinstance(s, Product) else "k" for s in steps(MODELS["convolutions"], precision)
+        "P" if isinstance(s, TemplateCall) else "k"
+        for s in steps(MODELS["convolutions"], precision)
     )
     assert kinds.strip("k") == "PPP"
 
@@ -111,7 +118,7 @@ def test_only_a_size_that_breaks_an_alignment_narrows_it(depth, columns, alignme
 @pytest.mark.parametrize(("batch", "is_template"), [(2**10 - 1, True), (2**10, False)])
 def test_a_convolution_of_2_gib_is_left_to_a_generated_kernel(batch, is_template):
     module = model(f"%y = Conv(%x, @w, {WINDOW})", x=[batch, 8, 256, 256], w=[8, 8, 3, 3])
-    assert any(isinstance(step, Product) for step in steps(module)) == is_template
+    assert any(isinstance(step, TemplateCall) for step in steps(module)) == is_template
 
 
 def test_a_float16_model_uses_tensor_cores_in_any_precision():

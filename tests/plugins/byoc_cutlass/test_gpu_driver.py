@@ -14,7 +14,7 @@ import pytest
 import byoc
 from byoc_cutlass.gpu import GpuDriver
 from byoc_cutlass.launches import kernel_of
-from json_runtime.artifact import read_artifact
+from json_runtime.format.artifact import read_artifact
 from support.launching import LOOKUP_FEEDS, lookup_artifact, needs_simulator
 from support.mock_libcuda import MockLibcuda
 from support.shell import shell

@@ -8,14 +8,14 @@ import pytest
 
 from byoc.codegen.c.compiler import Library, compile_unit
 from byoc.codegen.c.loops import add_kernel
-from byoc.codegen.c.unit import Unit
+from byoc.codegen.c.unit import TranslationUnit
 from core_ir.dim import Symbol, maximum, minimum, symbol
 from core_ir.errors import UnsupportedError
 from core_ir.expr import PRIMITIVES, apply, as_expr
 from core_ir.loops import ir
 from core_ir.primitives import apply_to_arrays
 from core_ir.types import DType
-from json_runtime.shared_library import SharedLibrary
+from json_runtime.plugin.shared_library import SharedLibrary
 from support.c import STRICT, TRAPPING
 
 BINARY = {"add", "sub", "mul", "div", "rem", "min", "max", "lt", "le", "eq", "ne", "pow"}
@@ -37,7 +37,7 @@ def edges(dtype):
 
 def run(body, outputs, inputs=(), sizes=None):
     """Call the unpacked form of a kernel. Each of its buffers is paired with an array."""
-    unit, pairs, sizes = Unit(), [*outputs, *inputs], sizes or {}
+    unit, pairs, sizes = TranslationUnit(), [*outputs, *inputs], sizes or {}
     name = add_kernel(unit, "k", ir.Kernel(tuple(b for b, _ in pairs), tuple(sizes), tuple(body)))
     (module,) = compile_unit(unit, Library(flags=[*STRICT, *TRAPPING, "-O0"]))
     library = SharedLibrary(module)
@@ -133,4 +133,4 @@ def test_vectors_are_refused():
     buffer = ir.Buffer("y", DType.FLOAT32)
     store = ir.Store(buffer, 0, ir.Load(buffer.dtype, buffer, 4, lanes=4))
     with pytest.raises(UnsupportedError, match="vector_bytes"):
-        add_kernel(Unit(), "k", ir.Kernel((buffer,), (), (store,)))
+        add_kernel(TranslationUnit(), "k", ir.Kernel((buffer,), (), (store,)))

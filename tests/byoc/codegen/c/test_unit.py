@@ -12,7 +12,7 @@ from core_ir.dim import evaluate, symbol
 from core_ir.graph import IRModule
 from core_ir.text import parse
 from json_runtime import native
-from json_runtime.shared_library import SharedLibrary
+from json_runtime.plugin.shared_library import SharedLibrary
 from support.c import STRICT
 
 NEGATION = "func main(%x: float32[rows, columns]) {\n %y = Neg(%x)\n return %y\n}"

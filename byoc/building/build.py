@@ -1,0 +1,142 @@
+"""The stages of a build, for `partition_and_build` and for the tools that go their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from byoc.building.generation import CodegenError, by_target, compile_program, generate
+from byoc.building.recovery import Culprit, barred_by, failures_of, find_culprits
+from byoc.building.requirement import require_everything
+from byoc.building.strategy import Strategy
+from byoc.building.warnings import warnings_of
+from byoc.cache.disk import enabled_if
+from byoc.frontend.source import Shapes, Source
+from byoc.generated import Generated
+from byoc.passes import SIMPLIFY
+from byoc.passes.manager import PassManager
+from byoc.placement.keep_functions import read_for_targets
+from byoc.placement.partition import Partitioned, with_origins
+from byoc.placement.replay import PartitionInput
+from byoc.placement.targets import TargetSet
+from byoc.program import choose_executor, link
+from byoc.report import Report, report_of
+from byoc.support import progress
+from byoc.support.blame import blaming
+from core_ir.errors import OptionError, PluginError, UnsupportedError
+from core_ir.graph import IRModule
+from json_runtime import Artifact
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltArtifact(Artifact):
+    """An artifact, with what only the build that made it knows."""
+
+    lowered: Mapping[str, IRModule] = field(repr=False)
+    """What each target's codegen received."""
+    generated: Mapping[str, Generated] = field(repr=False)
+    """What it returned."""
+    report: Report = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Build:
+    """A model goes through `read`, `partition` and `finish`; `compile` is the last two.
+
+    No stage raises a warning: they are in the report.
+    """
+
+    roster: TargetSet
+    executor: str = "auto"
+    shapes: Shapes = field(default_factory=dict)
+    strategy: Strategy = field(default_factory=Strategy)
+    freeze: bool = False
+    strict: bool = False
+    require: str | None = None
+    cache: bool = True
+    pipeline: PassManager = field(default_factory=PassManager)
+
+    def fitted_to(self, inputs: Shapes) -> Build:
+        """With the shapes of some inputs for those that were not given. What a plan leaves open
+        stays so, since a size that is fixed folds nodes away that the plan places."""
+        plan = self.strategy.plan
+        fixed = {name: shape for name, shape in inputs.items() if not plan or name in plan.shapes}
+        return replace(self, shapes={**fixed, **self.shapes})
+
+    def greedy_with(self, roster: TargetSet) -> Build:
+        """For a tool's own comparisons, on what has been read. It demands and writes nothing."""
+        return Build(roster, self.executor, cache=self.cache)
+
+    def read(self, model: Source) -> IRModule:
+        return self.simplified(self.pipeline.step("import", partial(self.imported, model)))
+
+    def imported(self, model: Source) -> IRModule:
+        read = partial(self.strategy.read, model, self.shapes, self.freeze)
+        return read_for_targets(read, self.roster)
+
+    def simplified(self, module: IRModule) -> IRModule:
+        for simplification in progress.track(SIMPLIFY, "Simplifying"):
+            module = self.pipeline.run(simplification, module)
+        return module
+
+    def partition(self, module: IRModule) -> Partitioned:
+        named, executor = with_origins(module), choose_executor(module, self.executor)
+        problem = PartitionInput(
+            named, self.roster, executor, self.shapes, self.strict, self.pipeline
+        )
+        with enabled_if(self.cache):
+            return self.strategy.partition(problem)
+
+    def compile(self, module: IRModule) -> BuiltArtifact:
+        return self.compile_with_fallback(module)[1]
+
+    def compile_with_fallback(self, module: IRModule) -> tuple[Partitioned, BuiltArtifact]:
+        """Partition a module as it is, and finish. Unless the build is strict, the nodes that a
+        backend fails to compile are barred from it, and both start again."""
+        build = replace(self, executor=choose_executor(module, self.executor))
+        failed: CodegenError | None = None
+        culprits: list[Culprit] = []
+        while True:
+            try:
+                partitioned = build._partition_after(failed, module)
+                require_everything(partitioned, self.require)
+                return partitioned, build.finish(partitioned, culprits)
+            except CodegenError as error:
+                if self.strict:
+                    raise
+                failed = error
+            with enabled_if(self.cache):
+                culprits += find_culprits(failed, build.roster)
+            barred = {**self.roster.barred, **barred_by(culprits)}
+            build = replace(build, roster=replace(self.roster, barred=barred))
+
+    def finish(self, partitioned: Partitioned, culprits: Sequence[Culprit] = ()) -> BuiltArtifact:
+        """Generate and link exactly this placement. A backend that fails is an error."""
+        with enabled_if(self.cache):
+            lowered = by_target(partitioned.module, self.roster)
+            generated = {
+                name: generate(name, self.roster.backends[name], regions, self.pipeline)
+                for name, regions in lowered.items()
+            }
+            artifact = self._link(partitioned.module, generated)
+        failures = failures_of(culprits)
+        cautions = [*(f.caution for f in failures), *warnings_of(partitioned, self.roster)]
+        report = report_of(artifact, partitioned, failures, cautions)
+        return BuiltArtifact(**vars(artifact), lowered=lowered, generated=generated, report=report)
+
+    def _partition_after(self, failed: CodegenError | None, module: IRModule) -> Partitioned:
+        try:
+            return self.partition(module)
+        except (OptionError, UnsupportedError) as error:
+            if failed is None:
+                raise
+            raise PluginError(f"{failed}\nWithout it, {error}") from failed.__cause__
+
+    def _link(self, partitioned: IRModule, generated: Mapping[str, Generated]) -> Artifact:
+        host = self.roster.host
+        with blaming(host.name, "preparing its runtime"):
+            modules = list(host.backend.host_modules())
+        runtime = self.roster.host_runtime
+        compile_ = partial(compile_program, host.backend, self.pipeline)
+        return link(partitioned, generated, runtime, self.executor, modules, compile_)

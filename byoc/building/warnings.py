@@ -1,0 +1,105 @@
+"""What a build warns of: weights as inputs, the fallback, idle targets and misspelt ops."""
+
+from collections import Counter
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from byoc.backend import Rule
+from byoc.placement.partition import Partitioned
+from byoc.placement.place import Declined, FellBack
+from byoc.placement.targets import Candidate, TargetSet, ops_of
+from byoc.support.wording import and_more, tally
+from core_ir.graph import IRModule
+from core_ir.op import all_ops
+from core_ir.types import HOST
+
+
+def warnings_of(partitioned: Partitioned, roster: TargetSet) -> list[str]:
+    return [
+        *_weights_as_inputs(partitioned.module),
+        *partitioned.cautions,
+        *_fallen_back(partitioned, roster),
+        *idle_targets(partitioned, roster),
+        *misspelt_ops(partitioned.module, roster),
+    ]
+
+
+def _weights_as_inputs(module: IRModule) -> Iterator[str]:
+    if weights := [name for name, default in module.defaults.items() if default.data.size > 1]:
+        yield (
+            f"the model lists weights among its inputs ({weights[0]!r}{and_more(weights)}), so they"
+            " cannot be folded, packed or matched as constants. If no run will replace them, build"
+            " with freeze=True or --freeze"
+        )
+
+
+def _fallen_back(partitioned: Partitioned, roster: TargetSet) -> Iterator[str]:
+    ops = [remark.node.op for remark in partitioned.remarks if isinstance(remark, FellBack)]
+    if ops and roster.fallback:
+        yield f"the fallback {roster.fallback.name!r} runs what the host lacks: {tally(ops)}"
+
+
+_REASONS_SHOWN = 3
+
+
+def idle_targets(partitioned: Partitioned, roster: TargetSet) -> Iterator[str]:
+    """Say why a target has no region, if it has a device or the inputs' sizes are to blame."""
+    busy = {region.target for region in partitioned.module.regions}
+    for target in (target for target in roster.targets if target.name not in busy):
+        if not target.backend.takes_symbolic_sizes and (name := _open_input(partitioned.module)):
+            yield (
+                f"the target {target.name!r} got nothing. It takes only fixed sizes: fix those of"
+                f" the input {name!r} with shapes= or --shape"
+            )
+        elif (device := target.backend.device) != HOST:
+            why = _why_idle(partitioned, target.name)
+            yield f"the target {target.name!r} has no code for the device {device!r}: {why}"
+
+
+def _open_input(module: IRModule) -> str | None:
+    return next((param.name for param in module.main.params if not param.type.is_static), None)
+
+
+def _why_idle(partitioned: Partitioned, target: str) -> str:
+    declined = (r for r in partitioned.remarks if isinstance(r, Declined) and r.target == target)
+    counts = Counter(f"{remark.node.op} ({remark.reason})" for remark in declined)
+    if counts:
+        shown = ", ".join(reason for reason, _ in counts.most_common(_REASONS_SHOWN))
+        rest = ", and more that the report lists" if len(counts) > _REASONS_SHOWN else ""
+        return f"it declined {shown}{rest}"
+    if partitioned.module.regions:
+        return "each node went to an earlier target, or matches none of its rules"
+    return "the model computes nothing at run time"
+
+
+def misspelt_ops(module: IRModule, roster: TargetSet) -> Iterator[str]:
+    for target in roster.targets:
+        yield from _in_patterns(target)
+        yield from _in_list(target, module)
+
+
+def _in_patterns(target: Candidate) -> Iterator[str]:
+    """An op with no definition is offered under its domain, as in "acme::Mix"."""
+    for rule in (rule for rule in target.rules if isinstance(rule, Rule)):
+        for op in sorted(op for op in ops_of(rule.pattern) - all_ops().keys() if "::" not in op):
+            yield (
+                f"the rule {rule.name!r} of {target.name!r} names {op!r}, which is never offered. "
+                + (_hint(op) or "An op that byoc does not define needs its domain: 'ai.onnx::Op'")
+            )
+
+
+def _in_list(target: Candidate, module: IRModule) -> Iterator[str]:
+    """`ops=` may leave a domain out, so a name is suspect only if it is near a defined one."""
+    if not (undefined := set(target.target.ops or ()) - all_ops().keys()):
+        return
+    nodes = (node for function in module.functions.values() for node in function.all_nodes)
+    present = {node.op.rpartition("::")[2] for node in nodes}
+    for op in sorted(undefined - present):
+        if "::" not in op and (hint := _hint(op)):
+            yield f"ops= of {target.name!r} lists {op!r}, which is never offered. {hint}"
+
+
+def _hint(op: str) -> str | None:
+    by_lower_case = {name.lower(): name for name in all_ops()}
+    near = get_close_matches(op.lower(), by_lower_case, n=1, cutoff=0.85)
+    return f"Did you mean {by_lower_case[near[0]]!r}?" if near else None

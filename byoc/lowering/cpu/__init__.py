@@ -1,0 +1,1 @@
+"""The schedules for CPUs, and the choice among them."""

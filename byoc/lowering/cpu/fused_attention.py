@@ -1,0 +1,135 @@
+"""The schedule for a product, a pass over its rows and another product of those: attention.
+
+Each task takes a strip of rows through all three. What lies between them stays in the thread's own
+memory and so in its cache, and takes no room in the workspace.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from byoc.lowering.analysis.fusion import FusionGroup, Rows
+from byoc.lowering.analysis.tensor_graph import is_pointwise_read, reduced_axes, weights_under
+from byoc.lowering.cpu.gemm import MatrixProduct, ProductSchedule, as_product
+from byoc.lowering.cpu.machine import CpuKernelList, Machine
+from byoc.lowering.cpu.rows import RowKernel
+from byoc.lowering.emit.space import IterationSpace
+from byoc.lowering.emit.storage import Strip
+from core_ir.compute import Computed, Tensor, stages
+from core_ir.dim import Symbol, ceil_div, minimum, product, proves_at_most
+from core_ir.expr import as_expr
+from core_ir.loops.ir import DefineIndex
+from core_ir.shapes import unflatten
+
+_HEIGHT = 12
+"""The usual heights of register tiles divide it."""
+_LONGEST_ROW = 4096
+"""Two strips lie on the stack."""
+
+
+def fuse_attention(
+    groups: Sequence[FusionGroup], kept: Collection[Tensor], machine: Machine
+) -> list[FusionGroup]:
+    """Make each such chain one group, where the tensors between would not stay in cache."""
+    readers: dict[Tensor, list[Tensor]] = {}
+    for tensor in stages(kept):
+        for source in tensor.sources:
+            readers.setdefault(source, []).append(tensor)
+    by_root = {group.root: group for group in groups if group.root not in kept}
+    chained: dict[FusionGroup, FusionGroup | None] = {}
+    for last in groups:
+        parts = _batched_product(last)
+        middle = parts and by_root.get(parts.left.tensor)
+        if not (parts and middle and _reads_whole_rows(parts, middle, readers[middle.root])):
+            continue
+        if not _is_worthwhile(middle.root, machine):
+            continue
+        for source in (source for member in middle.members for source in member.sources):
+            first = by_root.get(source)
+            if first and first not in chained and _feeds(first, middle, readers[source]):
+                chained |= {first: None, middle: None, last: replace(last, before=(first, middle))}
+                break
+    return list(filter(None, (chained.get(group, group) for group in groups)))
+
+
+def lower_attention(plan: CpuKernelList, group: FusionGroup) -> None:
+    first, middle = group.before
+    *outer, rows, _ = middle.root.shape
+    start = Symbol("strip", rows - _HEIGHT + 1)
+    scores, weights = (Strip.of(each.root, start.dim, _HEIGHT) for each in group.before)
+    before, after = _batched_product(first), _batched_product(group)
+    assert before is not None
+    assert after is not None
+    scoring = ProductSchedule(plan, first, before, _HEIGHT, scores)
+    with _held(plan, middle.root, weights):
+        mixing = ProductSchedule(plan, group, after, _HEIGHT)
+    grid = (*outer, ceil_div(rows, _HEIGHT))
+    with plan.kernel(mixing.epilogue.output) as e, e.loop(product(grid), is_parallel=True) as task:
+        *batch, number = unflatten(task, grid)
+        e.emit(DefineIndex(start, as_expr(minimum(number * _HEIGHT, rows - _HEIGHT))))
+        e.allocate(scores)
+        e.allocate(weights)
+        scoring.emit_strip(e, batch, start.dim, _HEIGHT)
+        with _held(plan, first.root, scores):
+            passes = RowKernel(plan, middle, IterationSpace.of(plan, middle), weights)
+            passes.emit_strip(e, batch, start.dim, _HEIGHT)
+        mixing.emit_strip(e, batch, start.dim, _HEIGHT)
+    plan.storage.record(group.root, mixing.epilogue.output)
+
+
+@contextmanager
+def _held(plan: CpuKernelList, tensor: Tensor, strip: Strip) -> Iterator[None]:
+    plan.storage.record(tensor, strip)
+    yield
+    plan.storage.forget(tensor)
+
+
+def _batched_product(group: FusionGroup) -> MatrixProduct | None:
+    """A product of floats whose last two axes are its rows and columns. Weights would not stay in
+    cache from one strip to the next."""
+    parts = as_product(group.accumulation) if group.accumulation else None
+    if parts is None or (tensor := parts.source.tensor).rank < 2 or not tensor.dtype.is_float:
+        return None
+    is_plain = parts.column == tensor.axes[-1] and parts.row_axes[-1:] == [tensor.axes[-2]]
+    return parts if is_plain and not weights_under(parts.right.tensor) else None
+
+
+def _reads_whole_rows(parts: MatrixProduct, middle: FusionGroup, readers: Sequence[Tensor]) -> bool:
+    """Whether the product alone reads the group, which is about rows, and one row for each of its
+    own."""
+    source, shape = parts.source, middle.root.shape
+    return (
+        middle.rows == Rows(shape, (len(shape) - 1,))
+        and list(readers) == [source.tensor]
+        and source.tensor.shape[:-1] == shape[:-1]
+        and parts.left.index == (*source.tensor.index[:-1], *(a.dim for a in source.inner_axes))
+        and parts.left.outside is None
+        and parts.right.tensor is not middle.root
+    )
+
+
+def _is_worthwhile(between: Tensor, machine: Machine) -> bool:
+    *_, rows, length = between.shape
+    return (
+        isinstance(length, int)
+        and length <= _LONGEST_ROW
+        and proves_at_most(2 * _HEIGHT, rows)
+        and not proves_at_most(between.type.nbytes, machine.cache_bytes // 2)
+    )
+
+
+def _feeds(first: FusionGroup, middle: FusionGroup, readers: Sequence[Tensor]) -> bool:
+    """Whether it is a product of which the group alone reads each element, and in its own row."""
+
+    def is_aligned(reader: Tensor) -> bool:
+        return isinstance(reader, Computed) and (
+            bool(reduced_axes(reader))
+            or all(is_pointwise_read(reader, r) for r in reader.reads if r.tensor is first.root)
+        )
+
+    parts = _batched_product(first)
+    return (
+        parts is not None
+        and parts.source.tensor.shape == first.root.shape == middle.root.shape
+        and all(reader in middle.aligned and is_aligned(reader) for reader in readers)
+    )

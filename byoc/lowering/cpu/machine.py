@@ -1,0 +1,46 @@
+"""What schedules need to know about a CPU."""
+
+from dataclasses import dataclass
+
+from byoc.lowering.emit.kernel_list import KernelList
+from byoc.lowering.emit.storage import Storage
+from core_ir.types import DType
+
+CACHE_LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class ByteDot:
+    """How a CPU does the loop IR's `byte_dot`."""
+
+    left: DType
+    """The type of the bytes that it multiplies with int8 ones."""
+    length: int
+    """How many products go into each lane: 4 in one instruction, or else 2 and then an addition."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    """The width of a vector register. 0 asks for scalar code."""
+    registers: int
+    """How many vector registers there are."""
+    cache_bytes: int
+    """The size of the largest cache that one core has to itself."""
+    allows_winograd: bool = False
+    """Whether convolutions may trade larger weights and rounding errors for speed."""
+    saves_memory: bool = False
+    """Whether to forgo the schedules that pad or pack a copy of an operand."""
+    byte_dot: ByteDot | None = None
+
+    def lanes(self, *dtypes: DType) -> int:
+        """How many elements to process at once in a loop over these types."""
+        return max(1, self.vector_bytes // max(4, *(dtype.itemsize for dtype in dtypes)))
+
+
+class CpuKernelList(KernelList):
+    """The plan for a CPU."""
+
+    def __init__(self, storage: Storage, machine: Machine) -> None:
+        super().__init__(storage)
+        self.machine = machine

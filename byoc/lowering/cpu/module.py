@@ -1,0 +1,99 @@
+"""A target's regions as CPU kernels: the choice of a schedule for each fusion group."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from byoc.generated import Generated
+from byoc.lowering.analysis.fusion import FusionGroup, fuse
+from byoc.lowering.cpu.byte_products import lower_byte_product, suits
+from byoc.lowering.cpu.fused_attention import fuse_attention, lower_attention
+from byoc.lowering.cpu.gemm import as_product, lower_product
+from byoc.lowering.cpu.integer_sums import with_sum_apart
+from byoc.lowering.cpu.machine import CpuKernelList, Machine
+from byoc.lowering.cpu.rows import copy_into, lower_rows
+from byoc.lowering.cpu.schedule_cache import ScheduleCache
+from byoc.lowering.cpu.windows import lower_window
+from byoc.lowering.cpu.winograd import as_winograd, lower_winograd
+from byoc.lowering.emit.kernel_list import BoundKernel
+from byoc.lowering.emit.procedures import lower_procedure
+from byoc.lowering.emit.region import LoweredRegion, schedule_region
+from byoc.support.progress import scope, track
+from core_ir.compute import Tensor
+from core_ir.graph import Function, IRModule
+from core_ir.loops.ir import Kernel
+from core_ir.procedure import Procedure
+from json_runtime.module import RuntimeModule
+
+
+@dataclass(frozen=True)
+class LoweredModule:
+    regions: Mapping[str, LoweredRegion]
+
+    @property
+    def all_steps(self) -> list[BoundKernel]:
+        return [step for region in self.regions.values() for step in region.steps]
+
+    def symbols(self, define: Callable[[Kernel], str]) -> dict[BoundKernel, str]:
+        """`define` returns a kernel's symbol. Steps that share a kernel ask it once."""
+        kernels = {id(step.kernel): step.kernel for step in self.all_steps}
+        symbols = {key: define(kernels[key]) for key in track(kernels, "Compiling kernels")}
+        return {step: symbols[id(step.kernel)] for step in self.all_steps}
+
+    def generated(
+        self, modules: Sequence[RuntimeModule], symbols: Mapping[BoundKernel, str]
+    ) -> Generated:
+        """Given the modules that define them, call each step by its symbol."""
+
+        regions = self.regions.values()
+        return Generated(
+            modules,
+            constants={name: data for r in regions for name, data in r.constants.items()},
+            calls={name: [s.call(symbols[s]) for s in r.steps] for name, r in self.regions.items()},
+            baked=frozenset(name for region in regions for name in region.baked),
+        )
+
+
+def lower_module(module: IRModule, machine: Machine) -> LoweredModule:
+    regions, repeats = {}, ScheduleCache(schedule_group)
+    for region in module.regions:
+        with scope("region", region.name):
+            regions[region.name] = lower_region(region, machine, repeats)
+    return LoweredModule(regions)
+
+
+def lower_region(
+    region: Function, machine: Machine, repeats: ScheduleCache | None = None
+) -> LoweredRegion:
+    """Fuse and schedule a region whose ops all have definitions."""
+    rewrite = partial(with_sum_apart, dot=machine.byte_dot) if machine.byte_dot else None
+    lower = partial((repeats or ScheduleCache(schedule_group)).lower, region.sizes)
+    new_plan = partial(CpuKernelList, machine=machine)
+    return schedule_region(region, new_plan, lower, copy_into, rewrite, partial(_fuse, machine))
+
+
+def schedule_group(plan: CpuKernelList, group: FusionGroup) -> None:
+    if isinstance(group.root, Procedure):
+        lower_procedure(plan, group.root)
+    elif group.before:
+        lower_attention(plan, group)
+    elif group.accumulation is None:
+        lower_rows(plan, group)
+    elif plan.machine.saves_memory or (parts := as_product(group.accumulation)) is None:
+        lower_window(plan, group, group.accumulation)
+    elif any(factor.tensor.dtype != parts.source.tensor.dtype for factor in parts.source.factors):
+        if (dot := plan.machine.byte_dot) and suits(parts, dot):
+            lower_byte_product(plan, group, parts, dot)
+        else:
+            lower_window(plan, group, group.accumulation)
+    elif plan.machine.allows_winograd and (convolution := as_winograd(parts)):
+        lower_winograd(plan, group, convolution)
+    else:
+        lower_product(plan, group, parts)
+
+
+def _fuse(machine: Machine, outputs: Sequence[Tensor]) -> list[FusionGroup]:
+    groups = fuse(outputs)
+    return (
+        fuse_attention(groups, dict.fromkeys(outputs), machine) if machine.vector_bytes else groups
+    )

@@ -1,0 +1,145 @@
+"""Scheduling each distinct group once: most of a network's layers are like an earlier one.
+
+Two groups are alike if their definitions are, down to the tensors that lie in memory. So a schedule
+may depend on a weight's values only through `Storage.precompute`, or by making new `Weights`.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from byoc.generated import Argument, NamedConstant, Result, Temporary
+from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.tensor_graph import Weights
+from byoc.lowering.cpu.machine import CpuKernelList
+from byoc.lowering.emit.kernel_list import BoundKernel
+from byoc.lowering.emit.storage import BufferLayout, Precomputed, Storage
+from core_ir.compute import Computed, Tensor
+from core_ir.dim import Symbol
+from core_ir.expr import Expr, walk
+from core_ir.procedure import Procedure
+from core_ir.traversal import post_order
+
+_AXIS = re.compile(r"\$axis\d+")
+
+
+class ScheduleCache:
+    """Stands in for `lower`, over all the regions for one machine."""
+
+    def __init__(self, lower: Callable[[CpuKernelList, FusionGroup], None]) -> None:
+        self._lower = lower
+        self._known: dict[Hashable, _Lowered] = {}
+        self._unique: set[Tensor] = set()
+        """Roots that are made of weights alone. A schedule may look through those."""
+
+    def lower(self, sizes: Sequence[Symbol], plan: CpuKernelList, group: FusionGroup) -> None:
+        outline = _GroupSignature(plan.storage, group)
+        if all(isinstance(leaf, Weights) or leaf in self._unique for leaf in outline.leaves):
+            self._unique.add(group.root)
+        if isinstance(group.root, Procedure) or not self._unique.isdisjoint(outline.tensors):
+            self._lower(plan, group)
+        elif known := self._known.get(key := (outline.text(), tuple(sizes))):
+            known.repeat(plan, outline)
+        elif lowered := self._record(plan, outline):
+            self._known[key] = lowered
+
+    def _record(self, plan: CpuKernelList, outline: "_GroupSignature") -> "_Lowered | None":
+        """Lower a group. Returns what that did, unless it is more than can be done again."""
+        storage, first_step = plan.storage, len(plan.steps)
+        baked, storage.baked, storage.precomputed = storage.baked, set(), []
+        self._lower(plan, outline.group)
+        stored, steps = storage.find(outline.group.root), plan.steps[first_step:]
+        lowered = stored and _Lowered(outline, steps, stored, storage.precomputed, storage.baked)
+        baked |= storage.baked
+        storage.baked, storage.precomputed = baked, []
+        is_alone = not any(map(storage.find, outline.inner[:-1]))
+        return lowered if lowered and is_alone and lowered.is_repeatable() else None
+
+
+class _GroupSignature:
+    """A group, the views that it reads through, and the memory at their ends."""
+
+    def __init__(self, storage: Storage, group: FusionGroup) -> None:
+        self.group, self._storage = group, storage
+        self.tensors = post_order([group.root], lambda t: () if storage.find(t) else t.sources)
+        self.leaves = {t: stored for t in self.tensors if (stored := storage.find(t))}
+        self.inner = [tensor for tensor in self.tensors if tensor not in self.leaves]
+        self.results = [Result(storage.results[t]) for t in self.inner if t in storage.results]
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [*(stored.argument for stored in self.leaves.values()), *self.results]
+
+    def text(self) -> str:
+        """All that a schedule can see, with no name in it."""
+        bodies = [tensor.body for tensor in self.inner if isinstance(tensor, Computed)]
+        parts: list[Tensor | Expr] = [*self.tensors, *(e for body in bodies for e in walk(body))]
+        numbers = {part: n for n, part in enumerate(parts)}
+        places, group = {a: n for n, a in enumerate(self.arguments)}, self.group
+
+        def spelled(field: object) -> object:
+            if isinstance(field, Tensor | Expr):
+                return [numbers[field]]
+            if isinstance(field, Symbol):
+                return field.text, field.extent
+            return tuple(map(spelled, field)) if isinstance(field, tuple) else field
+
+        def facts(part: Tensor | Expr) -> object:
+            if isinstance(part, Tensor) and (stored := self.leaves.get(part)):
+                # A constant of one element is written into the code.
+                value = isinstance(part, Weights) and (
+                    part.type.size != 1 or part.constant.data.tobytes()
+                )
+                memory = type(stored.argument), places[stored.argument]
+                return part.type, stored.type, stored.order, memory, value
+            fields = [spelled(getattr(part, field.name)) for field in dataclasses.fields(part)]
+            return type(part), fields, part in self._storage.results, part in group.aligned
+
+        members = [numbers[member] for member in group.members]
+        whole = members, group.accumulation and numbers[group.accumulation.tensor], group.rows
+        text = repr([*map(facts, parts), whole, group.wanted_order])
+        # Axes have fresh names, whose order decides that of an index's terms.
+        ranks = {name: f"${n}" for n, name in enumerate(sorted(set(_AXIS.findall(text))))}
+        return _AXIS.sub(lambda axis: ranks[axis[0]], text)
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    outline: _GroupSignature
+    steps: Sequence[BoundKernel]
+    stored: BufferLayout
+    precomputed: Sequence[Precomputed]
+    baked: set[str]
+
+    def is_repeatable(self) -> bool:
+        made = {made.argument for made in self.precomputed}
+        known = {*self.outline.arguments, *made}
+        written = {step.arguments[0] for step in self.steps}
+        used = {argument for step in self.steps for argument in step.arguments}
+        return (
+            len(made) == len(self.precomputed)
+            and all(each.weights in self.outline.leaves for each in self.precomputed)
+            and all(NamedConstant(name) in known for name in self.baked)
+            and all(isinstance(a, Temporary) and a in written for a in used - known)
+            and self.stored.argument in used
+        )
+
+    def repeat(self, plan: CpuKernelList, outline: _GroupSignature) -> None:
+        storage = plan.storage
+        tensors = dict(zip(self.outline.leaves, outline.leaves, strict=True))
+        places = dict(zip(self.outline.arguments, outline.arguments, strict=True))
+        for made in self.precomputed:
+            weights = tensors[made.weights]
+            assert isinstance(weights, Weights)
+            places[made.argument] = storage.derive(made.tensor, made.weights, weights.constant)
+        for step in self.steps:
+            places |= {a: replace(a) for a in step.arguments if a not in places}
+            arguments = tuple(places[argument] for argument in step.arguments)
+            plan.steps.append(replace(step, arguments=arguments, origins=plan.origins))
+        stored = replace(self.stored, argument=places[self.stored.argument])
+        storage.record(outline.group.root, stored)
+        for name in self.baked:
+            constant = places[NamedConstant(name)]
+            assert isinstance(constant, NamedConstant)
+            storage.baked.add(constant.name)

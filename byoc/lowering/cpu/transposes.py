@@ -1,0 +1,95 @@
+"""The schedule for elementwise work whose result is contiguous along other axes than its input.
+
+Gathering lane by lane would use one element of each cache line. So a square tile is computed along
+the input's axes, transposed in registers, and stored along the output's.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from byoc.lowering.analysis.tensor_graph import extents
+from byoc.lowering.emit.emitter import Emitter, Position
+from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, scalar_nest
+from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, stride
+from core_ir.expr import Expr, as_expr
+from core_ir.loops.builder import shuffle, splat
+from core_ir.shapes import unflatten
+
+_SMALLEST_SIDE = 4
+
+
+@dataclass(frozen=True)
+class Transposition:
+    outer: Sequence[Symbol]
+    read_along: Sequence[Symbol]
+    written_along: Sequence[Symbol]
+    side: int
+
+    def emit(
+        self,
+        e: Emitter,
+        element: Callable[[Position], Expr],
+        store: Callable[[Position, Expr], None],
+    ) -> None:
+        side, runs = self.side, (self.read_along, self.written_along)
+        sizes = [product(extents(run)) for run in runs]
+        grid = (*extents(self.outer), *(ceil_div(size, side) for size in sizes))
+        is_parallel = is_worth_threads(product(grid) * side * side)
+        for *outer, read_tile, written_tile in scalar_nest(e, grid, is_parallel=is_parallel):
+            row = dict(zip(self.outer, outer, strict=True))
+            read = _first_of_tile(e, read_tile, side, sizes[0])
+            written = _first_of_tile(e, written_tile, side, sizes[1])
+            with e.lanes(side, side) as lane:
+                points = [self._at(row, read + lane, written + n) for n in range(side)]
+                vectors = _transposed(e, [e.let(splat(element(at), side)) for at in points])
+                for n, vector in enumerate(vectors):
+                    store(self._at(row, read + n, written + lane), vector)
+
+    def _at(self, row: Position, read: Dim, written: Dim) -> Position:
+        at = dict(row)
+        for run, position in ((self.read_along, read), (self.written_along, written)):
+            at.update(zip(run, unflatten(position, extents(run)), strict=True))
+        return at
+
+
+def as_transposition(
+    input_axes: Sequence[Symbol],
+    input_offset: Dim,
+    output_axes: Sequence[Symbol],
+    output_offset: Dim,
+    width: int,
+) -> Transposition | None:
+    """The axes come in the order of each side's memory."""
+    if not input_axes or stride(input_offset, input_axes[-1]) != 1:
+        return None
+    written = list(output_axes[-contiguous_run(output_axes, [output_offset, input_offset]) :])
+    if input_axes[-1] in written:
+        return None
+    others = [axis for axis in input_axes if axis not in written]
+    read = others[-contiguous_run(others, [input_offset, output_offset]) :]
+    shortest = minimum(product(extents(read)), product(extents(written)))
+    if not isinstance(shortest, int) or (limit := min(shortest, width)) < _SMALLEST_SIDE:
+        return None
+    outer = [axis for axis in others if axis not in read]
+    return Transposition(outer, read, written, side=1 << (limit.bit_length() - 1))
+
+
+def _first_of_tile(e: Emitter, tile: Dim, side: int, size: Dim) -> Dim:
+    """The last tile overlaps the one before it rather than be shorter."""
+    if size % side == 0:
+        return tile * side
+    return e.index(as_expr(minimum(tile * side, size - side)), size - side + 1)
+
+
+def _transposed(e: Emitter, vectors: list[Expr]) -> list[Expr]:
+    """Swap the off-diagonal blocks of each square: of side 2, then 4, and so on."""
+    side, block = len(vectors), 1
+    while block < side:
+        low = tuple(i + side - block if i & block else i for i in range(side))
+        high = tuple(i + block for i in low)
+        for i in range(side):
+            if not i & block:
+                pair = (vectors[i], vectors[i + block])
+                vectors[i], vectors[i + block] = (e.let(shuffle(pair, p)) for p in (low, high))
+        block *= 2
+    return vectors

@@ -1,0 +1,260 @@
+"""Turns elements of tensors into loop IR.
+
+Schedules decide the loops, and ask here for the element at an index. Vectors need no pass of their
+own: an index that holds the lane symbol gives a vector, with a contiguous load where the algebra
+shows a stride of one, and lane by lane elsewhere.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import and_
+
+from byoc.generated import Argument
+from byoc.lowering.analysis.tensor_graph import Weights, used
+from byoc.lowering.emit.storage import BufferLayout, Storage, through_view
+from core_ir.compute import Checked, Computed, Read, Reduce, Tensor
+from core_ir.dim import (
+    Dim,
+    Symbol,
+    bounds,
+    minimum,
+    proves_at_most,
+    proves_within,
+    stride,
+    substitute,
+    symbols,
+)
+from core_ir.expr import Apply, Expr, IndexValue, Scalar, apply, as_expr, identity_of, select
+from core_ir.loops.builder import LoopBuilder, shuffle, splat, vector
+from core_ir.loops.ir import Allocate, Buffer, Fail, Load, Store
+from core_ir.types import DType, Shape
+
+Position = Mapping[Symbol, Dim]
+"""The values of a definition's axes."""
+
+_NO_LANE = Symbol("no_lane", 1)
+
+
+class Emitter(LoopBuilder):
+    """Builds one kernel."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self.storage = storage
+        self.buffers: dict[Argument, Buffer] = {}
+        self._allocated: dict[Argument, Buffer] = {}
+        self.accesses: list[tuple[BufferLayout, Dim]] = []
+        self.read_elsewhere: set[Argument] = set()
+        """What was read at another offset than the one that the next store wrote to."""
+        self._accesses_stored = 0
+        self.width = 1
+        self._lane = _NO_LANE
+        self._active: Dim = 1
+        self._given: dict[Tensor, Callable[[], Expr]] = {}
+
+    @contextmanager
+    def lanes(self, width: int, active: Dim) -> Iterator[Dim]:
+        """Work on vectors, of which the first `active` lanes count. Yields the lane's index."""
+        if width == 1:
+            yield 0
+            return
+        self.width, self._active, self._lane = width, active, Symbol("lane", active)
+        with self.scope():
+            yield self._lane.dim
+        self.width, self._active, self._lane = 1, 1, _NO_LANE
+
+    @contextmanager
+    def given(self, values: Mapping[Tensor, Callable[[], Expr]]) -> Iterator[None]:
+        """Take the elements of these tensors, at whatever index, from the schedule."""
+        before, self._given = self._given, {**self._given, **values}
+        with self.scope():
+            yield
+        self._given = before
+
+    def element(self, tensor: Tensor, index: Shape) -> Expr:
+        return self.shared((tensor, index), lambda: self._compute_element(tensor, index))
+
+    def read(
+        self, tensor: Tensor, index: Shape, outside: Scalar | None, safe: Collection[int] = ()
+    ) -> Expr:
+        """Like `element`, but `outside` stands in where the index is out of range, which it never
+        is along the axes in `safe`."""
+        if outside is None:
+            return self.element(tensor, index)
+        fill = as_expr(outside, tensor.dtype)
+        limits = [(i, tensor.shape[axis]) for axis, i in enumerate(index) if axis not in safe]
+        if any(proves_at_most(i, -1) or proves_at_most(dim, i) for i, dim in limits):
+            return fill
+        stored, offset = self.storage.locate(tensor, index)
+        if stride(offset, self._lane) != 1 and self._varies(*index):
+            return self._by_lane(
+                lambda at: self.read(tensor, tuple(substitute(i, at) for i in index), outside, safe)
+            )
+        if (inside := self.within(limits)) is None:
+            return self.load(stored, offset)
+        inside = self.let(inside)
+        value = self.load(stored, offset, inside)
+        return value if outside == 0 else select(inside, value, fill)
+
+    def within(self, limits: Sequence[tuple[Dim, Dim]]) -> Expr | None:
+        """Whether each index lies below its extent, or None where that is certain."""
+        tests = [self._integer(i) >= 0 for i, _ in limits if not proves_at_most(0, i)]
+        tests += [self._integer(i - n) < 0 for i, n in limits if not proves_at_most(i + 1, n)]
+        return reduce(and_, tests) if tests else None
+
+    def load(self, stored: BufferLayout, offset: Dim, mask: Expr | None = None) -> Expr:
+        self.accesses.append((stored, offset))
+        buffer, step = self.buffer(stored), stride(offset, self._lane)
+        if step == 0:
+            return Load(buffer.dtype, buffer, offset, mask)
+        if step != 1:
+            return self._by_lane(lambda at: Load(buffer.dtype, buffer, substitute(offset, at)))
+        if (live := self.live_lanes()) is not None:
+            mask = live if mask is None else live & mask
+        return Load(buffer.dtype, buffer, self._in_lane(offset, 0), mask, lanes=self.width)
+
+    def store(self, stored: BufferLayout, index: Shape, value: Expr) -> None:
+        buffer, offset = self.buffer(stored), stored.offset(index)
+        recent, self._accesses_stored = self.accesses[self._accesses_stored :], len(self.accesses)
+        self.read_elsewhere.update(read.argument for read, at in recent if at != offset)
+        value = splat(value, self.width)
+        if self.width == 1 or stride(offset, self._lane) == 1:
+            self.emit(Store(buffer, self._in_lane(offset, 0), value, self.live_lanes()))
+            return
+        value = self.let(value)
+        for lane in range(min(self.width, bounds(self._active)[1])):
+            with self.when(self.within([(lane, self._active)])):
+                self.emit(Store(buffer, self._in_lane(offset, lane), shuffle((value,), (lane,))))
+
+    def buffer(self, stored: BufferLayout) -> Buffer:
+        fresh = Buffer(f"b{len(self.buffers)}", stored.type.dtype)
+        return self._allocated.get(stored.argument) or self.buffers.setdefault(
+            stored.argument, fresh
+        )
+
+    def allocate(self, stored: BufferLayout) -> None:
+        """Put it on the stack until this block ends, rather than among the kernel's arguments."""
+        buffer = Buffer(f"local{len(self._allocated)}", stored.type.dtype)
+        self._allocated[stored.argument] = buffer
+        self.emit(Allocate(buffer, bounds(stored.type.size)[1]))
+
+    def live_lanes(self) -> Expr | None:
+        """Which lanes count, or None if all do."""
+        if self._active == self.width:
+            return None
+        return self.shared(
+            ("live", self.width, self._active),
+            lambda: self._lane_numbers(DType.INT32) < as_expr(self._active, DType.INT32),
+        )
+
+    def across_lanes(self, combiner: str, vectors: Sequence[Expr]) -> list[Expr]:
+        """Combine the lanes of each vector, by halves. Halves of two vectors share a register."""
+        count, each = len(vectors), vectors[0].lanes
+        while (half := each // 2) > 0:
+            pairs = [tuple(map(self.let, vectors[n : n + 2])) for n in range(0, len(vectors), 2)]
+            lanes = range(len(pairs[0]) * vectors[0].lanes)
+            halves = [tuple(n for n in lanes if n % each // half == side) for side in (0, 1)]
+            vectors = [apply(combiner, *(shuffle(pair, h) for h in halves)) for pair in pairs]
+            each = half
+        if vectors[0].lanes == 1:
+            return list(vectors)
+        totals = [self.let(vector) for vector in vectors]
+        return [shuffle((v,), (n,)) for v in totals for n in range(count // len(totals))]
+
+    def _compute_element(self, tensor: Tensor, index: Shape) -> Expr:
+        if tensor in self._given:
+            return self._given[tensor]()
+        if isinstance(tensor, Weights) and tensor.type.size == 1:
+            self.storage.baked.add(tensor.constant.name)
+            return as_expr(tensor.constant.data.item(), tensor.dtype)
+        if stored := self.storage.find(tensor):
+            return self.load(stored, stored.offset(index))
+        if isinstance(tensor, Computed):
+            return self._evaluate(tensor.body, dict(zip(tensor.axes, index, strict=True)), {})
+        return self.element(*through_view(tensor, index))
+
+    def _evaluate(self, expr: Expr, at: Position, done: dict[Expr, Expr]) -> Expr:
+        if expr not in done:
+            done[expr] = self._translate(expr, at, done)
+        return done[expr]
+
+    def _translate(self, expr: Expr, at: Position, done: dict[Expr, Expr]) -> Expr:
+        if self._needs_scalars(expr, at):
+            return self._by_lane(
+                lambda lane: self._evaluate(
+                    expr, {axis: substitute(i, lane) for axis, i in at.items()}, {}
+                )
+            )
+        match expr:
+            case Apply():
+                arguments = tuple(self._evaluate(a, at, done) for a in expr.arguments)
+                lanes = max(argument.lanes for argument in arguments)
+                return Apply(expr.dtype, expr.function, arguments, lanes=lanes)
+            case IndexValue():
+                return self._integer(substitute(expr.dim, at))
+            case Read():
+                index = tuple(
+                    self.index(self._evaluate(i, at, done), extent)
+                    if isinstance(i, Expr)
+                    else substitute(i, at)
+                    for i, extent in zip(expr.index, expr.tensor.shape, strict=True)
+                )
+                return self.read(expr.tensor, index, expr.outside, _safe_axes(expr))
+            case Checked():
+                with self.when(~self._evaluate(expr.condition, at, done)):
+                    self.emit(Fail(expr.message))
+                return self._evaluate(expr.value, at, done)
+            case Reduce():
+                return self._serial_reduction(expr, at)
+        return expr
+
+    def _serial_reduction(self, expr: Reduce, at: Position) -> Expr:
+        lanes = self.width if self._depends_on_lane(expr, at) else 1
+        start = as_expr(identity_of(expr.combiner, expr.dtype), expr.dtype)
+        total = self.variable(splat(start, lanes))
+        with ExitStack() as loops:
+            inner = dict(at)
+            for axis in expr.axes:
+                assert axis.extent is not None
+                inner[axis] = loops.enter_context(self.loop(substitute(axis.extent, inner)))
+            self.assign(total, apply(expr.combiner, total, self._evaluate(expr.body, inner, {})))
+        return total
+
+    def _needs_scalars(self, expr: Expr, at: Position) -> bool:
+        """Indices from data, checks and loop bounds cannot differ from lane to lane."""
+        if isinstance(expr, Reduce):
+            return self._varies(*(substitute(axis.extent or 0, at) for axis in expr.axes))
+        parts = expr.operands if isinstance(expr, Read | Checked) else ()
+        return any(self._depends_on_lane(part, at) for part in parts)
+
+    def _depends_on_lane(self, expr: Expr, at: Position) -> bool:
+        return self._varies(*(at.get(axis, 0) for axis in used(expr)))
+
+    def _varies(self, *dims: Dim) -> bool:
+        return self._lane in symbols(*dims)
+
+    def _integer(self, dim: Dim) -> Expr:
+        step = stride(dim, self._lane)
+        if step is None:
+            return self._by_lane(lambda at: as_expr(substitute(dim, at)))
+        first = as_expr(self._in_lane(dim, 0))
+        return first if step == 0 else first + self._lane_numbers(DType.INT64) * step
+
+    def _lane_numbers(self, dtype: DType) -> Expr:
+        return vector(*(as_expr(lane, dtype) for lane in range(self.width)))
+
+    def _in_lane(self, dim: Dim, lane: Dim) -> Dim:
+        return substitute(dim, {self._lane: lane})
+
+    def _by_lane(self, scalar: Callable[[Position], Expr]) -> Expr:
+        """A vector of scalars. Lanes that do not count repeat the last one that does."""
+        lanes = [minimum(lane, self._active - 1) for lane in range(self.width)]
+        values = {lane: self.let(scalar({self._lane: lane})) for lane in dict.fromkeys(lanes)}
+        return vector(*(values[lane] for lane in lanes))
+
+
+def _safe_axes(read: Read) -> list[int]:
+    """This is easier to prove of a definition's own axes than of the loops that they become."""
+    limits = zip(read.index, read.tensor.shape, strict=True) if read.outside is not None else ()
+    return [n for n, (i, dim) in enumerate(limits) if isinstance(i, Expr) or proves_within(i, dim)]

@@ -1,0 +1,121 @@
+"""Where the tensors of a region lie, and the constants that lowering makes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from byoc.generated import Argument, NamedConstant, Param, Result, Temporary, derived_name
+from byoc.lowering.analysis.tensor_graph import Weights, is_view, static_index
+from core_ir.compute import Computed, Read, Reshaped, Tensor
+from core_ir.dim import Dim, substitute
+from core_ir.graph import Constant
+from core_ir.reference import evaluate_tensors
+from core_ir.shapes import flatten, reshape_index
+from core_ir.types import Array, Shape, TensorType
+
+Order = tuple[int, ...]
+"""A tensor's axes as they lie in memory, outermost first."""
+
+
+@dataclass(frozen=True)
+class BufferLayout:
+    argument: Argument
+    type: TensorType
+    order: Order
+
+    def offset(self, index: Shape) -> Dim:
+        return flatten([index[a] for a in self.order], [self.type.shape[a] for a in self.order])
+
+
+@dataclass(frozen=True)
+class Strip(BufferLayout):
+    """The rows of one of a tensor's matrices from `first` on, in memory of a thread's own."""
+
+    first: Dim
+
+    @classmethod
+    def of(cls, tensor: Tensor, first: Dim, height: int) -> "Strip":
+        type_ = TensorType(tensor.dtype, (height, tensor.shape[-1]))
+        return cls(Temporary(type_.nbytes), type_, (0, 1), first)
+
+    def offset(self, index: Shape) -> Dim:
+        return super().offset((index[-2] - self.first, index[-1]))
+
+
+@dataclass(frozen=True)
+class Precomputed:
+    tensor: Tensor
+    weights: Weights
+    argument: NamedConstant
+
+
+class Storage:
+    def __init__(self, params: tuple[Tensor, ...], results: Mapping[Tensor, int]) -> None:
+        self.results = results
+        self.constants: dict[str, Array] = {}
+        self.baked: set[str] = set()
+        self.precomputed: list[Precomputed] = []
+        self._stored = {
+            param: BufferLayout(Param(position), param.type, row_major(param))
+            for position, param in enumerate(params)
+        }
+
+    def find(self, tensor: Tensor) -> BufferLayout | None:
+        if isinstance(tensor, Weights) and tensor not in self._stored:
+            argument = self._named(tensor.constant.name, tensor.constant.data)
+            self.record(tensor, BufferLayout(argument, tensor.type, row_major(tensor)))
+        return self._stored.get(tensor)
+
+    def locate(self, tensor: Tensor, index: Shape) -> tuple[BufferLayout, Dim]:
+        """Follow views down to memory."""
+        while (stored := self.find(tensor)) is None:
+            tensor, index = through_view(tensor, index)
+        return stored, stored.offset(index)
+
+    def place(self, tensor: Tensor, order: Order) -> BufferLayout:
+        """Find memory for a kernel's root: the region's own result, if the order suits it."""
+        varying = [axis for axis in order if tensor.shape[axis] != 1]
+        argument: Argument = Temporary(tensor.type.nbytes)
+        if tensor in self.results and varying == sorted(varying):
+            argument = Result(self.results[tensor])
+        return BufferLayout(argument, tensor.type, order)
+
+    def record(self, tensor: Tensor, stored: BufferLayout) -> None:
+        """From now on, read `tensor` from memory."""
+        self._stored[tensor] = stored
+
+    def forget(self, tensor: Tensor) -> None:
+        del self._stored[tensor]
+
+    def precompute(self, tensor: Tensor, weights: Weights) -> None:
+        """Make `tensor`, which depends on `weights` alone, a constant of its own."""
+        argument = self.derive(tensor, weights, weights.constant)
+        self.record(tensor, BufferLayout(argument, tensor.type, row_major(tensor)))
+        self.precomputed.append(Precomputed(tensor, weights, argument))
+
+    def derive(self, tensor: Tensor, weights: Weights, source: Constant) -> NamedConstant:
+        """The constant that `tensor` is, where `weights` have the values of `source`."""
+        (values,) = evaluate_tensors([tensor], {weights: source.data})
+        data = np.ascontiguousarray(values)
+        self.baked.add(source.name)
+        return self._named(derived_name(source.name, data), data)
+
+    def _named(self, name: str, data: Array) -> NamedConstant:
+        self.constants.setdefault(name, data)
+        return NamedConstant(name)
+
+
+def row_major(tensor: Tensor) -> Order:
+    return tuple(range(tensor.rank))
+
+
+def through_view(view: Tensor, index: Shape) -> tuple[Tensor, Shape]:
+    """The source of a view, and the index in it."""
+    assert is_view(view)
+    if isinstance(view, Reshaped):
+        return view.source, reshape_index(index, view.shape, view.source.shape)
+    assert isinstance(view, Computed)
+    assert isinstance(view.body, Read)
+    at = dict(zip(view.axes, index, strict=True))
+    return view.body.tensor, tuple(substitute(i, at) for i in static_index(view.body) or ())

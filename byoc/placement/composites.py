@@ -1,0 +1,112 @@
+"""Deciding which composite ops are broken up for backends that do not take them whole."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from byoc.passes.fold import fold_constants
+from byoc.placement.match import RuleMatcher
+from byoc.placement.targets import Candidate, TargetSet
+from core_ir.graph import Function, IRModule, Node, Origin, Value
+from core_ir.rewrite import is_composite, map_functions, parts_of, without_dead_nodes
+from core_ir.traversal import post_order
+
+HEAVY_OPS = ("MatMul", "Conv")
+"""Offloading one of these is worth breaking up the op that it is part of."""
+_RESPELLED = {"Div": "Mul", "Pow": "Mul"}
+"""What stands for a file's op among parts that lack it: a scale is a factor, a square a product."""
+
+
+def offer_whole_then_in_parts(
+    module: IRModule, tier: Sequence[Candidate], roster: TargetSet
+) -> tuple[IRModule, RuleMatcher]:
+    """Expand each composite op that nobody takes whole, if somebody takes a heavy or pinned part
+    of it, or all its parts. Return that module, and the offer of its `main`."""
+    while True:
+        offer = RuleMatcher(module.main, tier, roster.over(module.main))
+        if not (left := _free_composites(offer)):
+            return module, offer
+        trial = _offer_in_parts(module, left, tier, roster)
+        producers = {value: node for node in trial.function.all_nodes for value in node.outputs}
+        parts = {node: _parts_in(producers, node) for node in left}
+        if not (chosen := [n for n in left if _is_wanted(n, parts[n], trial, roster)]):
+            for node in left:
+                _add_reason_of_heavy_part(offer.declined[node], parts[node], trial)
+            return module, offer
+        module = _expanded(module, chosen)
+
+
+def _offer_in_parts(
+    module: IRModule, composites: list[Node], tier: Sequence[Candidate], roster: TargetSet
+) -> RuleMatcher:
+    """A trial in the whole graph, since a pattern may reach from a part to its neighbours."""
+    while True:
+        module = _expanded(module, composites)
+        trial = RuleMatcher(module.main, tier, roster.over(module.main))
+        if not (composites := _free_composites(trial)):
+            return trial
+
+
+def _free_composites(offer: RuleMatcher) -> list[Node]:
+    return [node for node in offer.free_nodes() if is_composite(node)]
+
+
+def _expanded(module: IRModule, composites: Collection[Node]) -> IRModule:
+    """Parts that read only constants are folded, so that a transposed weight is still a weight."""
+    parts = {node: _credited(parts_of(node), node.origins) for node in composites}
+
+    def expand(function: Function) -> Function:
+        nodes = tuple(part for node in function.nodes for part in parts.get(node, [node]))
+        return without_dead_nodes(replace(function, nodes=nodes))
+
+    return fold_constants(map_functions(module, expand))
+
+
+def _credited(parts: list[Node], origins: tuple[Origin, ...]) -> list[Node]:
+    """An op that was recognised in many ONNX nodes hands each back to the part with its op type,
+    so that reports and pins tell attention's Softmax from its MatMuls. The other parts share the
+    other nodes."""
+    ops = {part.op for part in parts}
+    kinds = {o: o.op if o.op in ops else _RESPELLED.get(o.op) for o in origins}
+    others = tuple(origin for origin in origins if kinds[origin] not in ops)
+    credit: dict[Node, tuple[Origin, ...]] = {}
+    for op in ops:
+        alike = [part for part in parts if part.op == op]
+        own = tuple(origin for origin in origins if kinds[origin] == op)
+        shares = [(o,) for o in own] if len(own) == len(alike) else [own or others] * len(alike)
+        credit.update(zip(alike, shares, strict=True))
+    if others not in credit.values():
+        credit[parts[-1]] += others
+    return [replace(part, origins=credit[part]) for part in parts]
+
+
+def _parts_in(producers: Mapping[Value, Node], composite: Node) -> list[Node]:
+    """What lies between a composite op's operands and its results, once it has been expanded."""
+
+    def sources(node: Node) -> list[Node]:
+        return [producers[v] for v in node.operands if v in producers and v not in composite.inputs]
+
+    return post_order([producers[v] for v in composite.outputs if v in producers], sources)
+
+
+def _is_wanted(whole: Node, parts: list[Node], trial: RuleMatcher, roster: TargetSet) -> bool:
+    taken = [part for part in parts if part in trial.claims]
+    takers = {trial.claims[part].target for part in taken}
+    is_taken_whole = len(taken) == len(parts) and len(takers) == 1
+    if is_taken_whole or (taken and roster.is_divided(whole)):
+        return True
+    return any(is_heavy(part) or roster.pins_on(part) for part in taken)
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether it is a MatMul or a Conv, or has one among its parts."""
+    return node.op in HEAVY_OPS or (is_composite(node) and any(map(is_heavy, parts_of(node))))
+
+
+def _add_reason_of_heavy_part(
+    reasons: dict[str, str], parts: list[Node], trial: RuleMatcher
+) -> None:
+    """That a backend has no rule for Gemm says little, if it found the MatMul inside too large."""
+    if heavy := next((part for part in parts if part.op in HEAVY_OPS), None):
+        for target, reason in trial.declined[heavy].items():
+            if reason != reasons[target]:
+                reasons[target] += f"; as for its {heavy.op}: {reason}"

@@ -1,0 +1,128 @@
+"""Offering a function's unplaced nodes to backends: who claims what, and why the rest is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from byoc.backend import EachOp, Reject, Rule
+from byoc.placement.constraints import device_constraints
+from byoc.placement.targets import Candidate, TargetSet, ops_of
+from byoc.support.blame import blaming
+from core_ir.errors import PluginError
+from core_ir.graph import EXECUTOR_OPS, IF, WHILE, Function, Node
+from core_ir.pattern import Match, matches
+
+_NO_RULE = "no rule for this op"
+_NO_MATCH = "has this op, but does not match here"
+
+
+@dataclass(frozen=True)
+class Claim:
+    target: str
+    rule: Rule | EachOp
+    match: Match
+
+
+class RuleMatcher:
+    """The outcome of asking each candidate in turn about what the earlier ones left, in a
+    function and in its bodies."""
+
+    def __init__(self, function: Function, tier: Sequence[Candidate], roster: TargetSet) -> None:
+        self.function = function
+        self.claims: dict[Node, Claim] = {}
+        """By each node of the match."""
+        self.declined: dict[Node, dict[str, str]] = {}
+        """The reason of each target that was asked about a node and did not take it."""
+        self._roster = roster
+        self._sites = device_constraints(function)
+        bodies = [b for node in function.all_nodes if node.op in (IF, WHILE) for b in node.bodies]
+        self._homes = {node: home for home in (function, *bodies) for node in home.nodes}
+        # A pinned node goes first, before anyone takes a neighbour that its match needs.
+        for candidate in tier if roster.pins else ():
+            self._ask(candidate, pinned_only=True)
+        pinned = dict(self.claims)
+        for candidate in tier:
+            pinned = {n: claim for n, claim in pinned.items() if claim.target != candidate.name}
+            for node, claim in pinned.items():
+                self.declined.setdefault(node, {})[candidate.name] = f"pinned to {claim.target}"
+            self._explain(candidate, self._ask(candidate, pinned_only=False))
+
+    def free_nodes(self) -> list[Node]:
+        return [node for node in self.function.all_nodes if self._is_free(node)]
+
+    def _is_free(self, node: Node) -> bool:
+        return is_unplaced(node) and node not in self.claims
+
+    def _ask(self, candidate: Candidate, pinned_only: bool) -> dict[Node, str]:
+        """Record the candidate's claims, and return what its checks said of other nodes."""
+        refusals: dict[Node, str] = {}
+        for claim in sorted(self._possible(candidate), key=lambda claim: -len(claim.match.nodes)):
+            nodes = claim.match.nodes
+            if not all(map(self._is_free, nodes)):
+                continue
+            if pinned_only and not any(map(self._roster.pins_on, nodes)):
+                continue
+            if (reason := _refusal(claim)) is None:
+                self.claims.update(dict.fromkeys(nodes, claim))
+            else:
+                refusals.update(dict.fromkeys(nodes, reason))
+        return refusals
+
+    def _possible(self, candidate: Candidate) -> Iterator[Claim]:
+        """Every match among the nodes that the candidate may have, by rule and then by position."""
+        allowed = {node: None for node in self.free_nodes() if not self._objection(node, candidate)}
+        for rule in candidate.rules:
+            for root in allowed:
+                if isinstance(rule, EachOp):
+                    yield Claim(candidate.name, rule, Match((root,)))
+                    continue
+                for match in matches(rule.pattern, self._homes[root], root):
+                    if all(node in allowed for node in match.nodes):
+                        yield Claim(candidate.name, rule, match)
+
+    def _objection(self, node: Node, candidate: Candidate) -> str | None:
+        return self._roster.objection(node, candidate, self._sites.get(node))
+
+    def _explain(self, candidate: Candidate, refusals: dict[Node, str]) -> None:
+        no_match = {
+            op: f"the rule {rule.name!r} {_NO_MATCH}"
+            for rule in reversed(candidate.rules)
+            if isinstance(rule, Rule)
+            for op in ops_of(rule.pattern)
+        }
+        for node in self.free_nodes():
+            self.declined.setdefault(node, {})[candidate.name] = (
+                self._objection(node, candidate)
+                or refusals.get(node)
+                or no_match.get(node.op, _NO_RULE)
+            )
+
+
+def is_unplaced(node: Node) -> bool:
+    return node.target is None and node.op not in EXECUTOR_OPS
+
+
+def is_for_want_of_a_match(reason: str) -> bool:
+    """Whether a node was declined because no pattern fits, and not by a check or by the user."""
+    return reason.startswith(_NO_RULE) or _NO_MATCH in reason
+
+
+def _refusal(claim: Claim) -> str | None:
+    """Run the rule's check. None means that it accepts."""
+    rule, root = claim.rule, claim.match.root
+    with blaming(claim.target, f"checking {root}"):
+        if isinstance(rule, EachOp):
+            return reason_of(rule.check(root), _NO_RULE)
+        if rule.check is None:
+            return None
+        return reason_of(rule.check(claim.match), f"the check of the rule {rule.name!r} said no")
+
+
+def reason_of(verdict: object, default: str) -> str | None:
+    """The reason in a check's answer, or None if the answer is yes."""
+    if verdict is None or isinstance(verdict, str):  # a forgotten `return`, or `Reject`
+        raise PluginError(f"a check must answer True, False or Reject(reason), not {verdict!r}")
+    if isinstance(verdict, Reject):
+        return str(verdict.reason) or default
+    return None if verdict else default

@@ -1,0 +1,104 @@
+"""Moving each run of nodes with one target into a function of its own: a region."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from core_ir.graph import CALL, MAIN, Constant, Function, IRModule, Node, Value
+from core_ir.rewrite import inline_fused, map_functions, rewired
+from core_ir.structure import structure_digest
+from core_ir.types import HOST, DType, TensorType
+
+
+def outline(module: IRModule, apart: str | None = None) -> IRModule:
+    """Leave `main` and its bodies with one call for each run. The signatures are derived here and
+    nowhere else. Each node of the target `apart` is a run by itself."""
+    regions: dict[str, Function] = {}
+    outlined = map_functions(module, lambda function: _with_calls(function, regions, apart))
+    return replace(outlined, functions={MAIN: outlined.main, **regions})
+
+
+def _with_calls(function: Function, regions: dict[str, Function], apart: str | None) -> Function:
+    returned = set(function.results)
+    kept: list[Node] = []
+    for (target, _), run in groupby(function.nodes, lambda n: (n.target, n.target == apart and n)):
+        nodes = tuple(run)
+        if target is None:
+            kept += nodes
+            continue
+        inputs, outputs = _boundary(nodes, function, returned)
+        region = extract("", [(replace(value), value) for value in inputs], nodes, outputs)
+        region = replace(region, name=f"{target}_{_digest(region)}", target=target)
+        regions[region.name] = region
+        attrs = {"callee": region.name}
+        kept.append(Node(CALL, inputs, outputs, attrs, region.origins, target=target))
+    return replace(function, nodes=tuple(kept))
+
+
+def model_of(nodes: Sequence[Node], function: Function) -> IRModule:
+    """Some of a function's nodes, in their order, as an unplaced model of its own.
+
+    Its inputs are what they read from outside, and its outputs what is read of them. If they
+    depend on symbolic sizes, a last input of no elements has those as its other extents.
+    """
+    inputs, outputs = _boundary(nodes, function, set(function.results))
+    params = [(Value(f"input{i}", value.type), value) for i, value in enumerate(inputs)]
+    main = extract(MAIN, params, nodes, outputs)
+    if main.sizes:
+        carrier = TensorType(DType.BOOL, (0, *(size.dim for size in main.sizes)))
+        main = replace(main, params=(*main.params, Value("sizes", carrier)))
+    on_host = {v: replace(v, device=HOST) for v in main.results if v.device != HOST}
+    main = replace(
+        main,
+        nodes=tuple(rewired(node, on_host) for node in main.nodes),
+        results=tuple(on_host.get(value, value) for value in main.results),
+    )
+    names = tuple(f"output{i}" for i in range(len(outputs)))
+    return map_functions(IRModule({MAIN: main}, names), inline_fused)
+
+
+def extract(
+    name: str,
+    params: Sequence[tuple[Value, Value]],
+    nodes: Sequence[Node],
+    results: Sequence[Value],
+) -> Function:
+    """A function of copies of `nodes`. Each parameter comes with the value that it stands for."""
+
+    def key(value: Value) -> Value | str:
+        return value.name if isinstance(value, Constant) else value
+
+    copies = {key(outer): param for param, outer in reversed(params)}
+    body = []
+    for node in nodes:
+        inputs = tuple(value and copies.get(key(value), value) for value in node.inputs)
+        outputs = tuple(replace(value) for value in node.outputs)
+        copies.update(zip(node.outputs, outputs, strict=True))
+        body.append(replace(node, inputs=inputs, outputs=outputs, target=None))
+    returned = tuple(copies[value] for value in results)
+    return Function(name, tuple(param for param, _ in params), tuple(body), returned)
+
+
+def _boundary(
+    nodes: Sequence[Node], function: Function, returned: set[Value]
+) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """What the nodes read from outside, constants apart, and what is read of them."""
+    members = set(nodes)
+    inputs = dict.fromkeys(
+        value
+        for node in nodes
+        for value in node.operands
+        if not isinstance(value, Constant) and function.producers.get(value) not in members
+    )
+    outputs = (
+        value
+        for node in nodes
+        for value in node.outputs
+        if value in returned or not members.issuperset(function.readers.get(value, ()))
+    )
+    return tuple(inputs), tuple(outputs)
+
+
+def _digest(region: Function) -> str:
+    """Constants count by name and type, so that other weights do not rename a region."""
+    return structure_digest(region, lambda value: (value.name, str(value.type)))[:12]

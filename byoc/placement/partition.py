@@ -1,0 +1,123 @@
+"""Splitting a model among backends: place, merge, outline, and again if a region is rejected."""
+
+from dataclasses import dataclass, replace
+
+from byoc.passes.manager import PassManager
+from byoc.placement.devices import plan_devices, request_text
+from byoc.placement.match import reason_of
+from byoc.placement.merge import merge
+from byoc.placement.outline import outline
+from byoc.placement.place import Remark, leaves, place
+from byoc.placement.search_summary import SearchSummary
+from byoc.placement.targets import Exclusions, TargetSet
+from byoc.support.blame import blaming
+from core_ir.errors import OptionError
+from core_ir.graph import IF, ON_DEVICE, WHILE, Function, IRModule, Node, Origin
+from core_ir.rewrite import is_composite, map_functions, origins_of, without_dead_nodes
+from core_ir.types import HOST
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    module: IRModule
+    """Its `main` holds nothing but calls of regions and the executor's own ops."""
+    remarks: list[Remark]
+    search: SearchSummary | None = None
+    cautions: tuple[str, ...] = ()
+    """What the strategy warns of."""
+
+
+def partition(
+    module: IRModule, roster: TargetSet, pipeline: PassManager, apart: str | None = None
+) -> Partitioned:
+    """Each node of the target `apart` gets a region of its own."""
+    module = _without_adapters_origins(with_origins(module))
+    _require_pinned_nodes(module, roster)
+    devices = {name: backend.device for name, backend in roster.backends.items()}
+    _require_requested_devices(module, list(dict.fromkeys([HOST, *devices.values()])))
+    while True:
+        remarks: list[Remark] = []
+        placed = pipeline.run(place, module, roster, remarks.extend)
+        outlined = pipeline.run(outline, pipeline.run(merge, placed), apart)
+        if not (barred := _rejected_nodes(outlined, roster)):
+            return Partitioned(pipeline.run(plan_devices, outlined, devices), remarks)
+        # From the start, so that a composite op that was broken up for nothing is whole again.
+        roster = replace(roster, barred={**roster.barred, **barred})
+
+
+def with_origins(module: IRModule) -> IRModule:
+    """Name each node that no ONNX file named after its result, for pins and reports."""
+    taken = _origin_names(module)
+
+    def named(position: int, node: Node) -> Node:
+        if node.origins or not node.outputs:
+            return node
+        name = node.outputs[0].name
+        while name in taken:
+            name += f"_{position}"
+        taken.add(name)
+        return replace(node, origins=(Origin(name, node.op),))
+
+    def name_nodes(function: Function) -> Function:
+        nodes = without_dead_nodes(function).nodes
+        return replace(function, nodes=tuple(named(*item) for item in enumerate(nodes)))
+
+    return map_functions(module, name_nodes)
+
+
+def _without_adapters_origins(module: IRModule) -> IRModule:
+    """A Reshape or a Transpose that only fits a tensor to a composite op is not the MatMul or the
+    Softmax that the op stands for. It must neither be reported as that, nor be held by its pin."""
+    in_composites = set(origins_of(filter(is_composite, module.main.all_nodes)))
+
+    def own(node: Node) -> Node:
+        if node.op not in ("Reshape", "Transpose"):
+            return node
+        kept = (o for o in node.origins if o.op == node.op or o not in in_composites)
+        return replace(node, origins=tuple(kept))
+
+    return map_functions(module, lambda f: replace(f, nodes=tuple(map(own, f.nodes))))
+
+
+def _origin_names(module: IRModule) -> set[str]:
+    return {origin.node for node in module.main.all_nodes for origin in node.origins}
+
+
+def _require_pinned_nodes(module: IRModule, roster: TargetSet) -> None:
+    present = _origin_names(module)
+    for name in roster.pins:
+        if name not in present:
+            raise OptionError(
+                f"cannot pin {name!r}: the model has no such node, or it was simplified away"
+            )
+    for node in module.main.all_nodes:
+        if node.op in (IF, WHILE) and (pins := roster.pins_on(node)):
+            raise OptionError(
+                f"cannot pin {pins[0][0]!r}: the executor runs control flow. Pin the nodes in it"
+            )
+
+
+def _require_requested_devices(module: IRModule, present: list[str]) -> None:
+    for node in module.main.all_nodes:
+        if node.op == ON_DEVICE and node.attrs["device"] not in present:
+            raise OptionError(
+                f"{request_text(node, node.operands[0])}, which is not in this build."
+                f" It has: {', '.join(present)}."
+            )
+
+
+def _rejected_nodes(module: IRModule, roster: TargetSet) -> Exclusions:
+    """Only the first backend to reject anything counts: the later ones' regions will change."""
+    for name, backend in roster.backends.items():
+        barred: Exclusions = {}
+        for region in module.regions:
+            if region.target != name:
+                continue
+            with blaming(name, f"checking the region {region.name}"):
+                reason = reason_of(backend.check_region(region), "check_region said no")
+            if reason is not None:
+                inner = [leaf for node in region.nodes for leaf in leaves(node)]
+                barred |= {(name, n.origins): f"its region was rejected: {reason}" for n in inner}
+        if barred:
+            return barred
+    return {}

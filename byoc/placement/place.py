@@ -1,0 +1,127 @@
+"""Giving every node a target, and turning what rules matched into fused nodes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from byoc.backend import Rule
+from byoc.placement.composites import offer_whole_then_in_parts
+from byoc.placement.match import RuleMatcher, is_unplaced
+from byoc.placement.outline import extract
+from byoc.placement.targets import Candidate, TargetSet
+from byoc.support.wording import and_more
+from core_ir.errors import OptionError, UnsupportedError
+from core_ir.graph import FUSED, Function, IRModule, Node, Value
+from core_ir.pattern import Match
+from core_ir.rewrite import map_functions
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A target was asked about a node, and did not take it."""
+
+    node: Node
+    target: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class FellBack:
+    """A node went to the fallback, since the host lacks it."""
+
+    node: Node
+
+
+Remark = Declined | FellBack
+
+
+def place(
+    module: IRModule, roster: TargetSet, hear: Callable[[list[Remark]], None] = lambda _: None
+) -> IRModule:
+    """Give each node a target. `hear` is told the reasons, and changes nothing."""
+    declined: list[Declined] = []
+    fell_back: list[FellBack] = []
+    for tier in roster.tiers:
+        if not any(map(is_unplaced, module.main.all_nodes)):
+            break
+        module, offer = offer_whole_then_in_parts(module, tier, roster)
+        declined += _declined(offer)
+        if tier[0] is roster.fallback:
+            fell_back = [FellBack(node) for node in offer.claims if not roster.pins_on(node)]
+        _require_pins(offer, tier, roster)
+        module = map_functions(module, partial(_with_claims, offer))
+    _require_all_placed(module.main, declined, roster)
+    hear([*_not_taken_later(declined, module.main), *fell_back])
+    return module
+
+
+def leaves(node: Node) -> tuple[Node, ...]:
+    """The nodes that a rule matched, if this is a fused node, or else the node itself."""
+    return node.bodies[0].nodes if node.op == FUSED else (node,)
+
+
+def _declined(offer: RuleMatcher) -> Iterator[Declined]:
+    for node, reasons in offer.declined.items():
+        yield from (Declined(node, target, reason) for target, reason in reasons.items())
+
+
+def _not_taken_later(declined: list[Declined], main: Function) -> list[Declined]:
+    """A backend with two roles may take as the host or the fallback what it left as a target."""
+    placed = {
+        (leaf.op, leaf.origins, node.target) for node in main.all_nodes for leaf in leaves(node)
+    }
+    return [d for d in declined if (d.node.op, d.node.origins, d.target) not in placed]
+
+
+def _with_claims(offer: RuleMatcher, function: Function) -> Function:
+    nodes = []
+    for node in function.nodes:
+        if (claim := offer.claims.get(node)) is None:
+            nodes.append(node)
+        elif node is claim.match.root:
+            placed = _fused(claim.rule, claim.match) if isinstance(claim.rule, Rule) else node
+            nodes.append(replace(placed, target=claim.target))
+    return replace(function, nodes=tuple(nodes))
+
+
+def _fused(rule: Rule, match: Match) -> Node:
+    params = [(Value(name, value.type), value) for name, value in match.inputs.items()]
+    body = extract(rule.name, params, match.nodes, match.root.outputs)
+    inputs = tuple(match.inputs.values())
+    return Node(FUSED, inputs, match.root.outputs, {"rule": rule.name}, body.origins, (body,))
+
+
+def _require_pins(offer: RuleMatcher, tier: tuple[Candidate, ...], roster: TargetSet) -> None:
+    """Fail once a pinned node's target has had its last chance."""
+    tiers = roster.tiers
+    later = {candidate.name for rest in tiers[tiers.index(tier) + 1 :] for candidate in rest}
+    for node in offer.free_nodes():
+        for name, target in roster.pins_on(node):
+            if target in offer.declined[node] and target not in later:
+                origin = next(origin for origin in node.origins if origin.node == name)
+                reason = offer.declined[node][target] + offered_as(node, origin.op)
+                raise OptionError(f"cannot pin {name!r} to {target!r}: {reason}")
+
+
+def offered_as(node: Node, onnx_op: str) -> str:
+    """What to add to a reason, where the node is not the op that the file has."""
+    return "" if node.op.rpartition("::")[2] == onnx_op else f" (offered as {node.op})"
+
+
+def _require_all_placed(main: Function, declined: list[Declined], roster: TargetSet) -> None:
+    unplaced: dict[str, list[Node]] = {}
+    for node in filter(is_unplaced, main.all_nodes):
+        unplaced.setdefault(node.op, []).append(node)
+    if not unplaced:
+        return
+    and_no_fallback = "" if roster.fallback else f", and {roster.no_fallback}"
+    lines = [f"no backend takes these ops{and_no_fallback}"]
+    for op, nodes in unplaced.items():
+        first = nodes[0]
+        where = f" at {first.origins[0].node!r}" if first.origins else ""
+        lines.append(f"  {op}{where}{and_more(nodes)}")
+        reasons = {e.target: e.reason for e in declined if e.node.outputs == first.outputs}
+        lines += [f"    {target}: {reason}" for target, reason in reasons.items()]
+        if first.foreign and not any(first.foreign.reason in line for line in reasons.values()):
+            lines.append(f"    ({first.foreign.reason})")
+    raise UnsupportedError("\n".join(lines))

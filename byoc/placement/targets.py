@@ -1,0 +1,180 @@
+"""The backends of one build, in the order in which they are asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from byoc import registry
+from byoc.backend import Backend, EachOp, Rule
+from byoc.placement.assignment import Assignment
+from byoc.placement.constraints import DeviceConstraint
+from byoc.support.blame import blaming
+from byoc.support.options import fill
+from byoc.target import Target
+from core_ir.errors import OptionError, PluginError
+from core_ir.graph import Function, Node, Origin
+from core_ir.pattern import Either, Omitted, OpPattern, Pattern, ValuePattern
+
+Exclusions: TypeAlias = dict[tuple[str, tuple[Origin, ...]], str]
+"""Why a target is not offered the nodes with these origins: it rejected or failed on them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A backend, ready to be offered nodes."""
+
+    target: Target
+    backend: Backend
+    rules: tuple[Rule | EachOp, ...]
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+
+@dataclass(frozen=True)
+class TargetSet:
+    targets: tuple[Candidate, ...]
+    host: Candidate
+    fallback: Candidate | None = None
+    no_fallback: str = "there is no fallback"
+    """Why `fallback` is None, if it is."""
+    pins: Mapping[str, str] = field(default_factory=dict)
+    barred: Exclusions = field(default_factory=dict)
+    assigned: Assignment | None = None
+    """Without it, each target is offered whatever the earlier ones left."""
+
+    @classmethod
+    def of(
+        cls,
+        targets: Iterable[Target | str] = (),
+        host: Target | str = "llvm",
+        fallback: Target | str | None = None,
+        pins: Mapping[str, str] | None = None,
+    ) -> TargetSet:
+        """Find the backends, and validate all that the user said about them."""
+        if isinstance(targets, str | Target) or not isinstance(targets, Iterable):
+            example = targets if isinstance(targets, str | Target) else "json"
+            raise OptionError(f"targets must be a list, such as [{example!r}]")
+        if not isinstance(pins, Mapping | None):
+            raise OptionError(f"pin must map the names of nodes to targets, not be {pins!r}")
+        listed = [Target.of(target) for target in targets]
+        names = [target.name for target in listed]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise OptionError(f"the target {twice!r} is listed twice")
+        spare, no_fallback = _usable_fallback(fallback)
+        candidates = list(_instantiate([*listed, Target.of(host), *spare]))
+        first, (as_host, *as_fallback) = candidates[: len(listed)], candidates[len(listed) :]
+        if as_host.backend.host_runtime is None:
+            raise OptionError(f"the backend {as_host.name!r} cannot be the host")
+        roster = cls(
+            tuple(first), as_host, next(iter(as_fallback), None), no_fallback, dict(pins or {})
+        )
+        for node, target in roster.pins.items():
+            if not roster.has(target):
+                raise OptionError(
+                    f"cannot pin {node!r} to {target!r}, which is not in this build. "
+                    f"It has: {', '.join(roster.backends)}."
+                )
+        return roster
+
+    @property
+    def host_runtime(self) -> str:
+        return str(self.host.backend.host_runtime)
+
+    @property
+    def tiers(self) -> list[tuple[Candidate, ...]]:
+        """Each group has its turn, at composite ops and then at their parts, before the next."""
+        tiers = [self.targets, (self.host,), (self.fallback,) if self.fallback else ()]
+        return [tier for tier in tiers if tier]
+
+    @property
+    def backends(self) -> dict[str, Backend]:
+        """Each backend once, by priority."""
+        return {candidate.name: candidate.backend for tier in self.tiers for candidate in tier}
+
+    def has(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.backends
+
+    def pins_on(self, node: Node) -> list[tuple[str, str]]:
+        """The pinned ONNX nodes that went into this node, each with its target."""
+        return [(o.node, self.pins[o.node]) for o in node.origins if o.node in self.pins]
+
+    def objection(
+        self, node: Node, candidate: Candidate, site: DeviceConstraint | None
+    ) -> str | None:
+        """Why the candidate's rules are not even asked about this node."""
+        for _, target in self.pins_on(node):
+            if target != candidate.name:
+                return f"pinned to {target}"
+        if not candidate.target.allows(node.op):
+            return "left out by ops="
+        is_elsewhere = site and site.device != candidate.backend.device
+        if site and is_elsewhere and (site.binds_host or candidate is not self.host):
+            return site.reason
+        if not candidate.backend.takes_symbolic_sizes and node.sizes:
+            return f"it depends on the size {node.sizes[0].text}, and only fixed sizes are taken"
+        if reason := self.barred.get((candidate.name, node.origins)):
+            return reason
+        is_forced = self.pins_on(node) or (site and site.binds_host)
+        if self.assigned and candidate in self.targets and not is_forced:
+            return self.assigned.objection(node, candidate.name)
+        return None
+
+    def over(self, function: Function) -> TargetSet:
+        """The roster with which this function's nodes are offered."""
+        return replace(self, assigned=self.assigned.over(function)) if self.assigned else self
+
+    def is_divided(self, node: Node) -> bool:
+        """Whether the ONNX nodes that went into this one are assigned to several targets."""
+        return self.assigned is not None and len(self.assigned.targets_of(node)) > 1
+
+
+def _usable_fallback(fallback: Target | str | None) -> tuple[list[Target], str]:
+    """A broken fallback must not sink the many builds that never need it."""
+    if fallback is None:
+        return [], TargetSet.no_fallback
+    target = Target.of(fallback)
+    if problem := registry.find(target.name).why_unusable():
+        return [], f"the fallback {target.name!r} cannot be used: {problem}"
+    return [target], ""
+
+
+def _instantiate(targets: list[Target]) -> Iterator[Candidate]:
+    """A backend that has several roles is made once, with the options given in any of them."""
+    made: dict[str, tuple[Backend, tuple[Rule | EachOp, ...]]] = {}
+    for target in targets:
+        if target.name not in made:
+            kind = registry.backend_class(target.name)
+            given = [t.options for t in targets if t.name == target.name and t.options] or [{}]
+            with blaming(target.name, "setting up"):
+                options, *others = (fill(kind.Options, each, target.name) for each in given)
+                if any(other != options for other in others):
+                    raise OptionError(f"the backend {target.name!r} is given two sets of options")
+                backend = kind(options)
+                made[target.name] = backend, _checked_rules(backend)
+        yield Candidate(target, *made[target.name])
+
+
+def _checked_rules(backend: Backend) -> tuple[Rule | EachOp, ...]:
+    rules = tuple(backend.rules())
+    for rule in rules:
+        if not isinstance(rule, Rule | EachOp):
+            raise PluginError(f"rules() gave {rule!r}, which is not a Rule")
+        if isinstance(rule, Rule) and not ops_of(rule.pattern):
+            raise PluginError(f"the pattern of the rule {rule.name!r} has no op")
+    return rules
+
+
+def ops_of(pattern: Pattern) -> set[str]:
+    """The ops that a pattern mentions."""
+    match pattern:
+        case OpPattern(op=op, operands=operands):
+            return {op}.union(*map(ops_of, operands))
+        case Either(alternatives=alternatives):
+            return set().union(*map(ops_of, alternatives))
+        case ValuePattern() | Omitted():
+            return set()
+    raise PluginError(f"{pattern!r} is not a pattern: make one with op, value or const")

@@ -1,0 +1,1 @@
+"""Tools that inspect a build: `explain`, `verify` and `profile`."""

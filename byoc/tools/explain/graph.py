@@ -1,0 +1,134 @@
+"""A partitioned model as one flat graph, whose nodes remember where they were placed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from byoc.placement.partition import Partitioned
+from byoc.placement.place import Declined
+from core_ir.cost import at_sizes, operation_count
+from core_ir.graph import CALL, DEVICE_COPY, FUSED, IF, WHILE, Function, Node, Origin, Value
+from core_ir.rewrite import parts_of, rewired
+
+_BODIES = {IF: ("first branch", "second branch"), WHILE: ("body",)}
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a node is."""
+
+    region: str | None = None
+    """None for what the executor does itself."""
+    body: tuple[str, ...] = ()
+    """The bodies of control flow around it, from the outermost."""
+    rule: str | None = None
+    match: tuple[Node, ...] = ()
+    """All that the rule matched."""
+
+
+class PlacedGraph:
+    """Regions, matches and bodies are inlined, and copies left out. Control flow follows the nodes
+    of its bodies, and reads their results. So each region is a run of consecutive nodes."""
+
+    def __init__(self, partitioned: Partitioned) -> None:
+        self.module = partitioned.module
+        self.declined = [r for r in partitioned.remarks if isinstance(r, Declined)]
+        self.homes: dict[Node, Home] = {}
+        self._aliases: dict[Value, Value] = {}
+        main = self.module.main
+        results = self._inline(main, ())
+        self.copies = [n for n in main.all_nodes if n.op == DEVICE_COPY]
+        self.function = Function(main.name, main.params, tuple(self.homes), tuple(results))
+        self.nodes = self.function.nodes
+        self.position = {node: i for i, node in enumerate(self.nodes)}
+
+    def _inline(self, function: Function, body: tuple[str, ...]) -> list[Value]:
+        for original in function.nodes:
+            node = rewired(original, self._aliases)
+            if node.op == DEVICE_COPY:
+                self._aliases[node.output] = node.operands[0]
+            elif node.op == CALL:
+                self._inline_region(node, body)
+            else:
+                inputs = list(node.operands[:1])
+                for inner, kind in zip(node.bodies, _BODIES.get(node.op, ()), strict=True):
+                    self._aliases.update(zip(inner.params, node.operands[1:], strict=True))
+                    inputs += self._inline(inner, (*body, f"the {kind} of {node.shown}"))
+                self.homes[replace(node, inputs=tuple(inputs), bodies=())] = Home(body=body)
+        return [self._aliases.get(value, value) for value in function.results]
+
+    def _inline_region(self, call: Node, body: tuple[str, ...]) -> None:
+        region = self.module.functions[call.attrs["callee"]]
+        for node in parts_of(replace(call, op=FUSED, bodies=(region,))):
+            if node.op == FUSED:
+                match = tuple(parts_of(node))
+                self.homes |= dict.fromkeys(
+                    match, Home(region.name, body, node.attrs["rule"], match)
+                )
+            else:
+                self.homes[node] = Home(region.name, body)
+
+    @cached_property
+    def regions(self) -> Mapping[str, list[Node]]:
+        """The nodes of each, in the order in which they run."""
+        regions: dict[str, list[Node]] = {}
+        for node, home in self.homes.items():
+            if home.region is not None:
+                regions.setdefault(home.region, []).append(node)
+        return regions
+
+    @cached_property
+    def operations(self) -> Mapping[Node, int]:
+        return {node: at_sizes(operation_count(node)) for node in self.nodes}
+
+    def share_of(self, nodes: Iterable[Node]) -> float:
+        """Their share of the model's arithmetic."""
+        return sum(self.operations[node] for node in nodes) / max(sum(self.operations.values()), 1)
+
+    @cached_property
+    def crossings(self) -> Mapping[tuple[Value, str], str]:
+        """Each value with each other target that reads it, and the target that computes it."""
+        return {
+            (value, node.target): source.target
+            for node in self.nodes
+            for value in node.operands
+            if (source := self.function.producers.get(value))
+            and node.target
+            and source.target
+            and source.target != node.target
+        }
+
+    @cached_property
+    def reasons(self) -> Mapping[Node, Mapping[str, str]]:
+        """What each target that declined a node said: of it or, if it was not offered as it is
+        now, of the ONNX node that it is a part of."""
+        exact: dict[object, dict[str, str]] = {}
+        of_origin: dict[Origin, dict[str, str]] = {}
+        present = {_identity(node) for node in self.nodes}
+        for remark in self.declined:
+            if _identity(remark.node) in present:
+                exact.setdefault(_identity(remark.node), {})[remark.target] = remark.reason
+                continue
+            for origin in remark.node.origins:
+                of_origin.setdefault(origin, {})[remark.target] = remark.reason
+        reasons = {}
+        for node in self.nodes:
+            said = {t: why for o in node.origins for t, why in of_origin.get(o, {}).items()}
+            said |= exact.get(_identity(node), {})
+            reasons[node] = {target: why for target, why in said.items() if target != node.target}
+        return reasons
+
+    def sources(self, node: Node) -> list[Node]:
+        """What a node waits for. A loop's body does not wait for the loop that binds its sizes."""
+        return [s for s in self.function.sources(node) if self.position[s] < self.position[node]]
+
+
+def bytes_of(values: Iterable[Value]) -> int:
+    return sum(at_sizes(value.type.nbytes) for value in values)
+
+
+def _identity(node: Node) -> object:
+    """What stays the same when partitioning copies a node."""
+    return node.op, node.origins, tuple(value.name for value in node.outputs)

@@ -1,0 +1,84 @@
+"""For each node that no pattern of a target fits, the rule that came nearest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from byoc.backend import Rule
+from byoc.placement.match import is_for_want_of_a_match
+from byoc.placement.targets import Candidate, ops_of
+from byoc.tools.explain.graph import PlacedGraph
+from core_ir.graph import Constant, Node
+from core_ir.near_miss import NearMiss, near_misses
+from core_ir.pattern import matches
+
+
+def nearest_misses(graph: PlacedGraph, candidate: Candidate) -> dict[Node, str]:
+    left = {
+        node
+        for node, reasons in graph.reasons.items()
+        if is_for_want_of_a_match(reasons.get(candidate.name, ""))
+    }
+    nearest: dict[Node, tuple[Rule, NearMiss]] = {}
+    for rule in candidate.rules:
+        if not isinstance(rule, Rule):
+            continue
+        roots = _within_reach(graph, left, ops_of(rule.pattern))
+        misses = near_misses(rule.pattern, graph.function, roots)
+        for miss in [*_outbid(graph, candidate, rule, roots, left), *misses]:
+            for node in _concerned(graph, miss, left):
+                if node not in nearest or _nearness(miss) > _nearness(nearest[node][1]):
+                    nearest[node] = rule, miss
+    return {node: f"the rule {rule.name!r} {miss}" for node, (rule, miss) in nearest.items()}
+
+
+def _within_reach(graph: PlacedGraph, left: set[Node], ops: set[str]) -> list[Node]:
+    """Where a miss can end that involves a node which was left."""
+    involved = {node for node in left if node.op in ops}
+    roots = []
+    for node in graph.nodes:
+        sources = graph.sources(node)
+        follows = not involved.isdisjoint(sources)
+        if follows and node.op in ops:
+            involved.add(node)
+        if follows or node in involved or (node in left and any(s.op in ops for s in sources)):
+            roots.append(node)
+    return roots
+
+
+def _outbid(
+    graph: PlacedGraph, candidate: Candidate, rule: Rule, roots: Iterable[Node], left: set[Node]
+) -> Iterator[NearMiss]:
+    """The matches that are whole, but of which the target could not have every node."""
+    for root in roots:
+        for match in matches(rule.pattern, graph.function, root):
+            for node in match.nodes:
+                if node not in left:
+                    fate = _fate(graph, candidate.name, node)
+                    yield NearMiss(match.nodes, root, f"{node.op} {fate}")
+
+
+def _fate(graph: PlacedGraph, target: str, node: Node) -> str:
+    if reason := graph.reasons[node].get(target):
+        return f"was declined: {reason}"
+    return "went into another match" if node.target == target else f"went to {node.target}"
+
+
+def _concerned(graph: PlacedGraph, miss: NearMiss, left: set[Node]) -> list[Node]:
+    """The nodes whose being left the miss explains."""
+    if len({graph.homes[node].body for node in (*miss.matched, miss.at)}) > 1:
+        return []
+    concerned = [node for node in miss.matched if node in left]
+    # Some op follows every match, and few are near to the one that is wanted.
+    if miss.at in left and (miss.found != miss.at.op or _is_like_an_epilogue(graph, miss.at)):
+        concerned.append(miss.at)
+    return concerned
+
+
+def _is_like_an_epilogue(graph: PlacedGraph, node: Node) -> bool:
+    shapes = [value.shape for value in node.operands if not isinstance(value, Constant)]
+    return shapes == [node.outputs[0].shape] and graph.operations[node] > 0
+
+
+def _nearness(miss: NearMiss) -> int:
+    return len({*miss.matched, miss.at}) + len(miss.matched)

@@ -1,0 +1,115 @@
+"""From the spans of some runs to the time and arithmetic of each step, region and ONNX node."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import TypeAlias
+
+from byoc.building.build import BuiltArtifact
+from byoc.tools.profile.owners import owners
+from byoc.tools.profile.result import RegionTime, StepTime
+from core_ir.cost import at_sizes, operation_count
+from core_ir.graph import Node
+from core_ir.rewrite import inline_fused
+from core_ir.types import HOST
+from json_runtime.execute.timeline import DeviceHook, TimedStep
+from json_runtime.format.program import Call, Close, Copy, Open, walk
+from json_runtime.format.sizes import SizeResolver
+
+StepKey: TypeAlias = int | DeviceHook
+
+
+class Accounts:
+    def __init__(self, artifact: BuiltArtifact, runs: Sequence[Sequence[TimedStep]]) -> None:
+        self._artifact = artifact
+        self._instructions = list(walk(artifact.program.instructions))
+        self.owners: Mapping[StepKey, int] = dict(owners(artifact).items())
+        self.typical_run = sorted(runs, key=_duration)[len(runs) // 2]
+        self._spans: dict[StepKey, list[TimedStep]] = defaultdict(list)
+        for span in self.typical_run:
+            self._spans[span.step].append(span)
+        totals = list(map(_seconds_by_step, runs))
+        self._seconds = {key: median(run.get(key, 0) for run in totals) for key in self._spans}
+        self._by_region: dict[int, list[StepKey]] = defaultdict(list)
+        for key in filter(self.owners.__contains__, self._spans):
+            self._by_region[self.owners[key]].append(key)
+        self._operations: dict[int, float] = defaultdict(float)
+        for region in self._by_region:
+            self._credit_operations(region)
+        self.steps = {key: self._step(key) for key in self._spans}
+
+    def regions(self) -> Iterator[RegionTime]:
+        for position, keys in sorted(self._by_region.items()):
+            region, steps = self._artifact.report.regions[position], [self.steps[k] for k in keys]
+            kernels, copies, hooks = (
+                sum(step.seconds for step in steps if step.kind == kind)
+                for kind in ("kernel", "copy", "hook")
+            )
+            where = region.symbol, region.target, region.device, region.nodes, region.ops
+            yield RegionTime(*where, kernels, copies, hooks, sum(s.operations for s in steps))
+
+    def seconds_by_node(self, weights: Mapping[str, int]) -> dict[str, float]:
+        """A kernel's nodes share its time by these weights, or equally if they have none."""
+        seconds: dict[str, float] = defaultdict(float)
+        for step in self.steps.values():
+            total = sum(weights.get(node, 0) for node in step.nodes)
+            for node in step.nodes:
+                share = weights.get(node, 0) / total if total else 1 / len(step.nodes)
+                seconds[node] += step.seconds * share
+        return dict(seconds)
+
+    def _credit_operations(self, position: int) -> None:
+        """The kernels that one node became share its arithmetic by their time."""
+        region = self._artifact.report.regions[position]
+        function = self._artifact.lowered[region.target].functions[region.symbol]
+        covered = {
+            key: {origin.node for origin in call.origins}
+            for key in self._by_region[position]
+            if isinstance(key, int) and isinstance(call := self._instructions[key], Call)
+        }
+        for node in inline_fused(function).nodes if covered else ():
+            keys = _kernels_of(node, covered)
+            count, seconds = operation_count(node), sum(self._seconds[key] for key in keys)
+            operations = sum(at_sizes(count, span.sizes) for span in self._spans[keys[0]])
+            for key in keys:
+                self._operations[key] += operations * self._seconds[key] / (seconds or 1)
+
+    def _step(self, key: StepKey) -> StepTime:
+        spans, buffers = self._spans[key], self._artifact.program.buffers
+        amounts = len(spans), self._seconds[key]
+        if isinstance(key, DeviceHook):
+            return StepTime("hook", key.hook, key.device, None, [], [], *amounts)
+        region = self._artifact.report.regions[self.owners[key]] if key in self.owners else None
+        symbol, instruction = region.symbol if region else None, self._instructions[key]
+        if isinstance(instruction, Open | Close):
+            hook = "open" if isinstance(instruction, Open) else "close"
+            return StepTime("hook", hook, instruction.device, symbol, [], [], *amounts)
+        if isinstance(instruction, Copy):
+            source, target = (buffers[position] for position in instruction.buffers)
+            ways = {source.device: "download", target.device: "upload", HOST: "copy"}
+            device = target.device if source.device == HOST else source.device
+            moved = sum(SizeResolver(span.sizes).nbytes(source) for span in spans)
+            return StepTime("copy", ways[device], device, symbol, [], [], *amounts, bytes=moved)
+        assert region is not None
+        assert isinstance(instruction, Call)
+        nodes, ops = [o.node for o in instruction.origins], [o.op for o in instruction.origins]
+        names = instruction.symbol, region.device, symbol, nodes, ops
+        return StepTime("kernel", *names, *amounts, round(self._operations[key]))
+
+
+def _kernels_of(node: Node, covered: Mapping[int, set[str]]) -> list[int]:
+    """Where a backend's calls do not say which nodes they compute, it is all of them."""
+    names = {origin.node for origin in node.origins}
+    whole = [key for key, nodes in covered.items() if names <= nodes]
+    return whole or [key for key, nodes in covered.items() if names & nodes] or list(covered)
+
+
+def _seconds_by_step(run: Sequence[TimedStep]) -> Mapping[StepKey, float]:
+    seconds: dict[StepKey, float] = defaultdict(float)
+    for span in run:
+        seconds[span.step] += span.end - span.start
+    return seconds
+
+
+def _duration(run: Sequence[TimedStep]) -> float:
+    return run[-1].end - run[0].start if run else 0

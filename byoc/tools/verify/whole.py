@@ -1,0 +1,141 @@
+"""Verifying a model: as a whole, then region by region, and then what neither explains."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from byoc.backend import tolerance_of
+from byoc.building.build import Build
+from byoc.building.requirement import require_everything
+from byoc.building.warnings import warnings_of
+from byoc.driver import configure
+from byoc.frontend.source import Source
+from byoc.passes import SIMPLIFY
+from byoc.report import warn_of
+from byoc.running.arrays import Inputs
+from byoc.running.loading import Devices, LoadOptions
+from byoc.running.workload import Workload
+from byoc.support import arguments
+from byoc.support.isolation import LONGEST_WAIT
+from byoc.support.wording import and_more
+from byoc.target import Target
+from byoc.tools.verify.judgement import compared, judged
+from byoc.tools.verify.reference import EVALUATOR, ONNXRUNTIME, expected_of, expected_of_model
+from byoc.tools.verify.regions import RegionWalk
+from byoc.tools.verify.result import Finding, Verdict, Verification
+from byoc.tools.verify.runner import Runner
+from core_ir.graph import IRModule
+from core_ir.types import Array, DType
+
+
+def verify(
+    model: Source,
+    targets: Iterable[Target | str] = (),
+    *,
+    inputs: Inputs | None = None,
+    seed: int = 0,
+    reference: str = "auto",
+    reproducers: arguments.PathLike | None = None,
+    timeout: float = 300,
+    threads: int | None = None,
+    devices: Devices | None = None,
+    simulate: bool = False,
+    keep_open: bool = False,
+    **options: Any,
+) -> Verification:
+    """Build a model as `partition_and_build` does, compare it with a reference, and narrow down
+    each backend's first fault. Backends generate and run their code in a forked process.
+
+    Args:
+        inputs: Arrays by name, or an .npz file. Without them, values are drawn from `seed`.
+        reference: "onnxruntime" or "evaluator". "auto" is the first where it can run the model.
+        reproducers: The folder in which each fault gets a new one, with a model, inputs and a test.
+        timeout: The seconds after which one build and run counts as a hang.
+        threads, devices: As in `load`.
+        simulate: Give each device the option `simulate=True`.
+        keep_open: Compile for any value of the sizes that `shapes` leaves open. By default the
+            inputs' shapes fix them.
+        options: The others of `partition_and_build`.
+    """
+    arguments.choice("reference", reference, ["auto", ONNXRUNTIME, EVALUATOR])
+    folder = arguments.optional_path("reproducers", reproducers)
+    build, loading = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
+    runner = Runner(build, loading, min(arguments.seconds("timeout", timeout), LONGEST_WAIT))
+    work = Workload.of(model, build, inputs, keep_open, seed)
+    module = work.simplified(build)
+    partitioned = build.partition(module)
+    require_everything(partitioned, build.require)
+    cautions = warnings_of(partitioned, build.roster)
+    precision = _coarsest_precision(build, partitioned.module)
+    expected, reference = expected_of_model(reference, model, work.module, work.feeds, cautions)
+    names = module.output_names or [result.name for result in module.main.results]
+    cautions += _unjudged(dict(zip(names, expected, strict=True)))
+
+    walk = RegionWalk(partitioned.module, work.feeds, build, runner, reference, folder)
+    try:
+        got = runner.run(partitioned, work.feeds, is_whole=True)
+        walk.function(partitioned.module.main, list(work.feeds.values()))
+    finally:
+        runner.start_afresh()
+
+    findings = list(walk.findings.values())
+    if isinstance(got, Verdict):
+        verdicts = [got] * len(names)
+    elif findings:
+        verdicts = [compared(*pair, precision) for pair in zip(got, expected, strict=True)]
+    else:
+        verdicts = judged(module, work.feeds, got, expected, precision)
+    outputs = dict(zip(names, verdicts, strict=True))
+    if not findings and not all(verdict.passes for verdict in verdicts):
+        findings = [_unexplained(work, outputs, expected, precision)]
+    cautions += _untried(build, partitioned.module, walk)
+    warn_of(cautions)
+    checks = list(walk.checks.values())
+    return Verification(reference, work.types, outputs, checks, findings, cautions)
+
+
+def _coarsest_precision(build: Build, partitioned: IRModule) -> str:
+    used = [build.roster.backends[str(region.target)].precision for region in partitioned.regions]
+    return max(["fp32", *used], key=lambda precision: tolerance_of(DType.FLOAT32, precision))
+
+
+def _unjudged(expected: Mapping[str, Array]) -> Iterator[str]:
+    for name, array in expected.items():
+        if array.dtype.kind == "f" and (count := np.isnan(array).sum()):
+            yield (
+                f"on these inputs the reference gives NaN for {count} of the {array.size} elements"
+                f" of {name!r}, so those are not checked"
+            )
+
+
+def _untried(build: Build, partitioned: IRModule, walk: RegionWalk) -> Iterator[str]:
+    used = {region.target for region in partitioned.regions}
+    for target in build.roster.targets:
+        if target.name not in used:
+            yield f"the target {target.name!r} took no node, so nothing is known of it"
+    if missed := [r.name for r in partitioned.regions if r.name not in walk.checks]:
+        yield f"the region {missed[0]}{and_more(missed)} did not run alone on these inputs"
+
+
+def _unexplained(
+    work: Workload, outputs: Mapping[str, Verdict], expected: list[Array], precision: str
+) -> Finding:
+    """The model is wrong, and each of its regions is right."""
+    name, verdict = next(item for item in outputs.items() if not item[1].passes)
+    cause = "Each region is right by itself, but the model as a whole fails."
+    if verdict.status != "wrong":
+        return Finding(verdict.status, None, f"{cause}\n{verdict.details}")
+    for step, module in _stages(work.module):
+        got, _ = expected_of(module, work.feeds, EVALUATOR)
+        if not all(v.passes for v in judged(module, work.feeds, got, expected, precision)):
+            cause = f"No backend is to blame: the model differs from the reference after {step}."
+            break
+    return Finding("wrong", None, f"{cause}\nThe output {name!r} {verdict.details}")
+
+
+def _stages(module: IRModule) -> Iterator[tuple[str, IRModule]]:
+    yield "its import", module
+    for simplification in SIMPLIFY:
+        module = simplification(module)
+        yield f"the pass {simplification.__name__}", module

@@ -1,0 +1,36 @@
+"""What plugins may use of this package, though it may change in any release.
+
+That is building, evaluating and rewiring graphs, and the analyses of the loop IR.
+"""
+
+from core_ir.builder import Builder
+from core_ir.evaluate import evaluate_op
+from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar
+from core_ir.loops.analysis import dims_in, statements, written_in
+from core_ir.loops.builder import BYTE_DOTS
+from core_ir.loops.elementary import expanded
+from core_ir.loops.rendering import Messages, is_unsigned_division, parallel_loop
+from core_ir.rewrite import origins_of, rewired, without_dead_nodes
+from core_ir.traversal import post_order
+
+__all__ = [
+    "BYTE_DOTS",
+    "Apply",
+    "Builder",
+    "Expr",
+    "IndexValue",
+    "Literal",
+    "Messages",
+    "Scalar",
+    "dims_in",
+    "evaluate_op",
+    "expanded",
+    "is_unsigned_division",
+    "origins_of",
+    "parallel_loop",
+    "post_order",
+    "rewired",
+    "statements",
+    "without_dead_nodes",
+    "written_in",
+]

@@ -1,0 +1,1 @@
+"""A loaded model, and the executors that run its Program."""

@@ -1,0 +1,125 @@
+"""Checking what a caller passes in, and making it fit for kernels."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from core_ir.errors import ByocError, InputError, OptionError
+from core_ir.types import Array, Shape, TensorType
+from json_runtime.format.artifact import Artifact
+from json_runtime.format.program import Input
+from json_runtime.format.randomness import Randomness
+from json_runtime.system.allocation import is_dense
+
+_PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}
+"""For each kind of element type, the kinds of plain Python numbers that convert to it."""
+
+
+class InputBinder:
+    """Turns the feeds of a run into dense arrays, in the order of the model's inputs."""
+
+    def __init__(self, inputs: Sequence[Input], constants: Mapping[str, Array]) -> None:
+        self._types = {spec.name: spec.type for spec in inputs}
+        self._defaults = {s.name: constants[s.default] for s in inputs if s.default is not None}
+        self._randomness = Randomness(self._defaults)
+        self._dtypes = [(name, type_.dtype.numpy) for name, type_ in self._types.items()]
+        self._accepted = {name: type_.shape for name, type_ in self._types.items()}
+        """A shape of each input that needs no second look: the last that was right."""
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
+        if type(feeds) is not dict or feeds.keys() != self._types.keys():
+            feeds = self._completed(feeds)
+        arrays = []
+        for name, dtype in self._dtypes:
+            x, shape = feeds[name], self._accepted[name]
+            if not (
+                type(x) is np.ndarray and x.dtype is dtype and x.shape == shape and x.flags.carray
+            ):
+                x = _conformed(x, self._types[name], InputError, f"the input {name!r}")
+                self._accepted[name] = x.shape
+            arrays.append(x)
+        return arrays
+
+    def _completed(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"inputs are passed as a dict by name, not as {type(feeds).__name__}")
+        faults = [
+            f"the input {name!r} is missing: it must be {type_}"
+            for name, type_ in self._types.items()
+            if name not in feeds and name not in self._defaults
+        ]
+        faults += [
+            f"the model has no input {name!r}{_suggestion(name, self._types)}"
+            for name in feeds
+            if name not in self._types
+        ]
+        if faults:
+            raise InputError("; ".join(faults))
+        return {**self._defaults, **self._randomness.for_next_run(), **feeds}
+
+
+def checked_replacements(artifact: Artifact, constants: Mapping[str, Any]) -> dict[str, Array]:
+    """The arrays for `load(constants=...)`, if a rebuild with them would give the same code."""
+    if not isinstance(constants, Mapping):
+        raise OptionError(
+            f"constants are passed as a dict by name, not as {type(constants).__name__}"
+        )
+    types = artifact.constants.types
+    for name in constants:
+        if name in artifact.baked:
+            raise OptionError(
+                f"the constant {name!r} cannot be replaced, since the build folded, repacked or"
+                " made it: build the model again with the new weights"
+            )
+        if name not in types:
+            raise OptionError(f"the model has no constant {name!r}{_suggestion(name, types)}")
+    return {
+        name: _conformed(value, types[name], OptionError, f"the constant {name!r}")
+        for name, value in constants.items()
+    }
+
+
+def _conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str) -> Array:
+    """`value` as a dense array of `type_`. Plain numbers are converted, and arrays never are."""
+    dtype = type_.dtype.numpy
+    try:
+        array = _from_plain(value, dtype) if _is_plain(value) else _as_array(value)
+    except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
+        raise refusal(f"{what} must be {type_}: {error}") from None
+    has_dtype = array.dtype == dtype or array.dtype == dtype.newbyteorder()
+    if not has_dtype or not _fits(array.shape, type_.shape):
+        raise refusal(f"{what} must be {type_}, but is {array.dtype.name}{list(array.shape)}")
+    return array if is_dense(array) else np.array(array, dtype, order="C")
+
+
+def _fits(shape: Shape, declared: Shape) -> bool:
+    """Whether the symbolic sizes agree with each other is for the executor to say."""
+    fixed = ((axis, size) for axis, size in enumerate(declared) if isinstance(size, int))
+    return len(shape) == len(declared) and all(shape[axis] == size for axis, size in fixed)
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
+
+
+def _as_array(value: Any) -> Array:
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def _from_plain(value: Any, dtype: np.dtype[Any]) -> Array:
+    array = np.asarray(value)
+    if array.size and array.dtype.kind not in _PLAIN_KINDS[dtype.kind]:
+        return array
+    converted = array.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(converted, array):
+        raise OverflowError("a value is out of range")
+    return converted
+
+
+def _suggestion(name: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

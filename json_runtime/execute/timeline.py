@@ -1,0 +1,137 @@
+"""Timing each step of a program as it was built: the same kernels, sharing the same memory.
+
+Consecutive native calls, which a normal run makes in one go, are made one by one, and a device is
+synchronised after each piece of its work.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from core_ir.types import Array
+from json_runtime.execute.inputs import InputBinder
+from json_runtime.execute.steps import Step, StepMaker
+from json_runtime.execute.vm import Action, Translator, VmExecutor
+from json_runtime.format.artifact import Artifact
+from json_runtime.format.program import Call, Copy, Program, Straight, walk
+from json_runtime.format.sizes import Sizes
+from json_runtime.memory.workspace import Registers
+from json_runtime.plugin.devices import LoadedDevice, run_activated, start_devices
+from json_runtime.plugin.kernels import Kernels
+
+
+class DeviceHook(NamedTuple):
+    """A device's hook at the start or the end of a run, which is no instruction."""
+
+    device: str
+    hook: str
+
+
+class TimedStep(NamedTuple):
+    step: int | DeviceHook
+    """An instruction is known by its position in `walk`."""
+    start: float
+    end: float
+    sizes: Sizes
+    """The values that the symbols had."""
+
+
+@contextmanager
+def timed(
+    artifact: Artifact, threads: int, device_options: Mapping[str, Any]
+) -> Iterator[Callable[[Mapping[str, Any]], list[TimedStep]]]:
+    """Load an artifact. Yields a function that runs it, and returns its steps in order."""
+    constants = artifact.constants.bind({})
+    bind_inputs = InputBinder(artifact.program.inputs, constants)
+    with ExitStack() as cleanup:
+        devices = start_devices(artifact, device_options, constants, cleanup)
+        kernels = Kernels(artifact, constants, devices, threads, cleanup)
+        frame = _TimedFrame(artifact.program, kernels, constants)
+
+        def run(feeds: Mapping[str, Any]) -> list[TimedStep]:
+            frame.spans.clear()
+            _activated(list(devices.values()), partial(frame.run, bind_inputs(feeds)), frame.spans)
+            return frame.spans.copy()
+
+        yield run
+
+
+def _activated(
+    devices: Sequence[LoadedDevice], job: Callable[[], object], spans: list[TimedStep]
+) -> None:
+    if not devices:
+        job()
+        return
+    first, *others = devices
+
+    def while_active() -> float:
+        spans.append(TimedStep(DeviceHook(first.name, "activate"), start, perf_counter(), {}))
+        _activated(others, job, spans)
+        return perf_counter()
+
+    start = perf_counter()
+    done = run_activated({first.name: first}, while_active)
+    spans.append(TimedStep(DeviceHook(first.name, "deactivate"), done, perf_counter(), {}))
+
+
+class _TimedFrame(VmExecutor):
+    def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
+        self.spans: list[TimedStep] = []
+        super().__init__(program, kernels, constants)
+
+    def _translator(
+        self, program: Program, kernels: Kernels, constants: Mapping[str, Array]
+    ) -> Translator:
+        return _Timer(program, kernels, constants, self.spans)
+
+
+class _Timer(Translator):
+    def __init__(
+        self,
+        program: Program,
+        kernels: Kernels,
+        constants: Mapping[str, Array],
+        into: list[TimedStep],
+    ) -> None:
+        super().__init__(program, kernels, constants)
+        self._spans = into
+        self._positions = {id(each): i for i, each in enumerate(walk(program.instructions))}
+        self._sizes: Sizes = {}
+
+    def _stretch(self, stretch: list[Straight], fresh: list[int]) -> Action:
+        action = super()._stretch(stretch, fresh)
+
+        def run(registers: Registers, sizes: Sizes) -> None:
+            self._sizes = sizes.copy()
+            action(registers, sizes)
+
+        return run
+
+    def _steps(self, maker: StepMaker, stretch: list[Straight]) -> Iterator[Step]:
+        for instruction in stretch:
+            yield from (self._timed(step, instruction) for step in maker.steps([instruction]))
+
+    def _timed(self, step: Step, instruction: Straight) -> Step:
+        position, device = self._positions[id(instruction)], self._busy_device(instruction)
+
+        def timed_step(registers: Registers) -> None:
+            start = perf_counter()
+            step(registers)
+            if device:
+                device.call("synchronise")
+            self._spans.append(TimedStep(position, start, perf_counter(), self._sizes))
+
+        return timed_step
+
+    def _busy_device(self, instruction: Straight) -> LoadedDevice | None:
+        """The one that may still be at work when the instruction returns."""
+        match instruction:
+            case Call():
+                where = self._kernels.by_symbol[instruction.symbol].module.device
+            case Copy():
+                where = self._program.buffers[instruction.buffers[1]].device
+            case _:
+                return None
+        return self._kernels.devices.get(where)

@@ -1,0 +1,1 @@
+"""The artifact: its container, its constants, and the Program with its sizes."""

@@ -1,0 +1,179 @@
+"""A compiled model, in memory and as a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import asdict
+
+from core_ir.errors import ArtifactError, ModelError, OptionError
+from core_ir.types import HOST
+from json_runtime.format.archive import read_archive, write_archive
+from json_runtime.format.constants import ConstantStore, StoredConstant
+from json_runtime.format.program import Program
+from json_runtime.format.records import (
+    Natural,
+    Record,
+    Size,
+    decode,
+    decode_versioned,
+    encode,
+    to_size,
+)
+from json_runtime.format.verify_program import verify_program
+from json_runtime.module import RuntimeModule
+from json_runtime.system.allocation import chunks
+
+FORMAT_VERSION = 2
+
+_MAIN = "main"
+_MANIFEST = "manifest.json"
+_PROGRAM = "program.json"
+_MODULE = "modules/{}"
+_BLOB = "constants/{}"
+
+
+class MemoryUsage(Record, frozen=True):
+    """The memory that one function needs on one device."""
+
+    workspace_bytes: Natural | None
+    """None if it is planned at run time. That of a region is part of that of `main`."""
+    constant_bytes: Natural
+    io_bytes: Size
+    """Of its parameters and results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    """All that `load` needs."""
+
+    executor: str
+    program: Program = field(repr=False)
+    modules: Sequence[RuntimeModule] = field(repr=False)
+    constants: ConstantStore = field(repr=False)
+    baked: frozenset[str] = field(repr=False)
+    """The constants that `load` cannot replace, whether they are stored or not."""
+    host_runtime: str
+    packages: Mapping[str, str]
+    """The package that provided each runtime and device at build time, where one did."""
+    functions: Mapping[str, Mapping[str, MemoryUsage]] = field(repr=False)
+    """For `main` and each region, by device."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file. If that fails, whatever was at `path` stays as it was."""
+        if not isinstance(path, str | os.PathLike):
+            raise OptionError(f"save takes a path, not {type(path).__name__}")
+        members: dict[str, Iterable[bytes]] = {
+            _MANIFEST: [encode(_manifest_of(self))],
+            _PROGRAM: [encode(self.program)],
+        }
+        members |= {_MODULE.format(i): [module.data] for i, module in enumerate(self.modules)}
+        members |= {_BLOB.format(i): chunks(blob) for i, blob in enumerate(self.constants.blobs)}
+        write_archive(Path(path), members)
+
+
+class _ModuleEntry(Record, frozen=True):
+    runtime: str
+    symbols: dict[str, Natural]
+    constants: tuple[str, ...] = ()
+    messages: tuple[str, ...] = ()
+    cpu_features: tuple[str, ...] = ()
+    device: str = HOST
+
+    @classmethod
+    def of(cls, module: RuntimeModule) -> _ModuleEntry:
+        fields = {name: getattr(module, name) for name in cls.__struct_fields__}
+        fields["symbols"] = dict(module.symbols)
+        return cls(**fields)
+
+    def with_data(self, data: bytes) -> RuntimeModule:
+        return RuntimeModule(data=data, **asdict(self))
+
+
+class _Manifest(Record, frozen=True):
+    version: int
+    executor: str
+    host_runtime: str
+    packages: dict[str, str]
+    modules: tuple[_ModuleEntry, ...]
+    constants: dict[str, StoredConstant]
+    baked: tuple[str, ...]
+    functions: dict[str, dict[str, MemoryUsage]]
+
+
+def read_artifact(path: str | os.PathLike[str]) -> Artifact:
+    """Open a saved artifact, whose constants stay mapped from the file, and check it."""
+    try:
+        artifact = _from_members(read_archive(Path(path)))
+        _verify(artifact)
+    except (ArtifactError, ModelError) as error:
+        raise ArtifactError(f"cannot load {path}: {error}") from None
+    return artifact
+
+
+def _manifest_of(artifact: Artifact) -> _Manifest:
+    return _Manifest(
+        FORMAT_VERSION,
+        artifact.executor,
+        artifact.host_runtime,
+        dict(artifact.packages),
+        tuple(map(_ModuleEntry.of, artifact.modules)),
+        dict(artifact.constants.entries),
+        tuple(sorted(artifact.baked)),
+        {name: dict(usage) for name, usage in artifact.functions.items()},
+    )
+
+
+def _from_members(members: Mapping[str, memoryview]) -> Artifact:
+    def member(name: str) -> memoryview:
+        if name not in members:
+            raise ArtifactError(f"it has no member {name!r}")
+        return members[name]
+
+    manifest = decode_versioned(member(_MANIFEST), _Manifest, FORMAT_VERSION, "its manifest")
+    blob_count = max((entry.blob + 1 for entry in manifest.constants.values()), default=0)
+    blobs = [np.frombuffer(member(_BLOB.format(i)), np.uint8) for i in range(blob_count)]
+    return Artifact(
+        manifest.executor,
+        decode(member(_PROGRAM), Program, "its program"),
+        [m.with_data(bytes(member(_MODULE.format(i)))) for i, m in enumerate(manifest.modules)],
+        ConstantStore(manifest.constants, blobs),
+        frozenset(manifest.baked),
+        manifest.host_runtime,
+        manifest.packages,
+        manifest.functions,
+    )
+
+
+def _verify(artifact: Artifact) -> None:
+    store = artifact.constants
+    for name, type_ in store.types.items():
+        nbytes = store.blobs[store.entries[name].blob].nbytes
+        if not type_.is_static or type_.nbytes != nbytes:
+            raise ArtifactError(f"the constant {name!r} is {type_}, but has {nbytes} bytes")
+    arities: dict[str, int] = {}
+    devices = (HOST, *artifact.program.devices)
+    for module in artifact.modules:
+        if module.device not in devices:
+            raise ArtifactError(f"a module runs on {module.device!r}, which holds no buffer")
+        if missing := [name for name in module.constants if name not in store.entries]:
+            raise ArtifactError(f"a module needs the constant {missing[0]!r}, and there is none")
+        if repeated := [symbol for symbol in module.symbols if symbol in arities]:
+            raise ArtifactError(f"two modules define the symbol {repeated[0]!r}")
+        arities |= module.symbols
+    verify_program(artifact.program, arities, store.types)
+    _verify_totals(artifact)
+
+
+def _verify_totals(artifact: Artifact) -> None:
+    """Machine code does not tell how much it reads and writes, but the manifest has the sums."""
+    program, stated = artifact.program, artifact.functions.get(_MAIN, {})
+    io_bytes = to_size(sum(port.type.nbytes for port in (*program.inputs, *program.outputs)))
+    if HOST not in stated or stated[HOST].io_bytes != io_bytes:
+        raise ArtifactError("its manifest and its program disagree on the inputs and outputs")
+    if any(usage.workspace_bytes != program.arenas.get(name) for name, usage in stated.items()):
+        raise ArtifactError("its manifest and its program disagree on the workspace")

@@ -1,0 +1,220 @@
+"""The Program: all that a run does, as a table of buffers and a list of instructions.
+
+Instructions name buffers by their positions in the table. A *stretch* is a longest run of
+instructions with no control among them, so all of its sizes are known when it starts. A *static*
+program has no symbolic size, and its memory is planned when it is linked. It is one stretch or, for
+the aot executor, also has `If`s that pass nothing to their bodies and share all buffers with them.
+
+A run activates `Program.devices` in order, follows the instructions, and deactivates them in
+reverse. After a failure, it closes the device that is open, and then deactivates as usual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Literal, TypeAlias, cast
+
+from core_ir.types import HOST
+from json_runtime.format.records import Natural, Origin, Record, Tensor
+from json_runtime.system.allocation import ALIGNMENT
+
+
+class _Buffer(Tensor, frozen=True, tag_field="kind", kw_only=True):
+    device: str = HOST
+
+
+class Input(_Buffer, frozen=True, tag="input"):
+    """The caller's memory. `default` names the constant that stands in if it is not fed."""
+
+    name: str
+    default: str | None = None
+
+
+class Output(_Buffer, frozen=True, tag="output"):
+    """Fresh memory for each run, which the caller then owns."""
+
+    name: str
+
+
+class Constant(_Buffer, frozen=True, tag="constant"):
+    """On a device, it is uploaded at load."""
+
+    name: str
+
+
+class Scratch(_Buffer, frozen=True, tag="scratch"):
+    """Part of its device's arena, for one stretch. `offset` counts in a static program alone."""
+
+    offset: Natural = 0
+    alignment: Natural = ALIGNMENT
+
+
+class View(_Buffer, frozen=True, tag="view"):
+    """The bytes of the buffer `base`, which is no view: a reshape, or an update in place."""
+
+    base: Natural
+
+
+class Register(_Buffer, frozen=True, tag="register"):
+    """A tensor that outlives a stretch. The first to name it allocates it, unless control did."""
+
+    name: str = ""
+
+
+Buffer: TypeAlias = Input | Output | Constant | Scratch | View | Register
+
+
+class _Instruction(Record, frozen=True, tag_field="kind"):
+    pass
+
+
+class Call(_Instruction, frozen=True, tag="call"):
+    """Run a module's kernel."""
+
+    symbol: str
+    buffers: tuple[Natural, ...]
+    dims: tuple[int | str, ...] = ()
+    origins: tuple[Origin, ...] = ()
+
+
+class Copy(_Instruction, frozen=True, tag="copy"):
+    """Copy the first buffer into the second. One is on the host. A download is synchronised."""
+
+    buffers: tuple[Natural, Natural]
+
+
+class Open(_Instruction, frozen=True, tag="open"):
+    """Start a region on a device. Only calls come between this and its `Close`."""
+
+    device: str
+
+
+class Close(_Instruction, frozen=True, tag="close"):
+    device: str
+
+
+Relation: TypeAlias = Literal["==", "<=", "stretches to", "bytes within"]
+"""A size stretches to another if it is that one, or 1. The last is `<=`, for a tensor's bytes."""
+
+
+class Check(_Instruction, frozen=True, tag="check"):
+    """Fail unless two sizes are so related. It is tested before its stretch starts."""
+
+    left: int | str
+    relation: Relation
+    right: int | str
+    origins: tuple[Origin, ...] = ()
+
+
+class Body(Record, frozen=True):
+    """Instructions that are handed `params`, and that read nothing else but constants."""
+
+    params: tuple[Natural, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[Natural, ...]
+
+
+class _Control(_Instruction, frozen=True):
+    """Its operands, outputs, bodies and `binds` mean what they do in the graph IR's node."""
+
+    operands: tuple[Natural, ...]
+    outputs: tuple[Natural, ...] = ()
+    bodies: tuple[Body, ...] = ()
+    binds: tuple[str, ...] = ()
+    origins: tuple[Origin, ...] = ()
+
+
+class BindSizes(_Control, frozen=True, tag="bind_sizes"):
+    """Give each size of `binds` its element of the one operand."""
+
+    if_negative: str = ""
+    """The cause to report for an element below 0, if it can have only one."""
+
+
+class If(_Control, frozen=True, tag="if"):
+    """Run the first body or the second, as the first operand says, on the other operands."""
+
+
+class While(_Control, frozen=True, tag="while"):
+    """Run the body while a condition holds: the first operand, and then the body's first result."""
+
+    carried: Natural = 0
+
+
+Straight: TypeAlias = Call | Copy | Open | Close | Check
+Control: TypeAlias = BindSizes | If | While
+Instruction: TypeAlias = Straight | Control
+
+
+class Program(Record, frozen=True):
+    buffers: tuple[Buffer, ...]
+    instructions: tuple[Instruction, ...]
+    arenas: dict[str, Natural] = {}  # noqa: RUF012 - msgspec copies it for each record
+    """The bytes of each device's workspace, the host's included, if the program is static."""
+
+    @property
+    def is_static(self) -> bool:
+        return HOST in self.arenas
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The host's arena, in a static program."""
+        return self.arenas[HOST]
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(buffer for buffer in self.buffers if isinstance(buffer, Input))
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        """In the order in which a run returns them."""
+        return tuple(buffer for buffer in self.buffers if isinstance(buffer, Output))
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """All but the host."""
+        return tuple(dict.fromkeys(b.device for b in self.buffers if b.device != HOST))
+
+    def positions(self, kind: type[Buffer]) -> list[int]:
+        return [i for i, buffer in enumerate(self.buffers) if isinstance(buffer, kind)]
+
+    def root(self, position: int) -> int:
+        """The buffer that owns the memory of this one."""
+        buffer = self.buffers[position]
+        return buffer.base if isinstance(buffer, View) else position
+
+
+def buffers_of(instruction: Instruction) -> tuple[int, ...]:
+    """Those that it reads or writes, its bodies apart."""
+    if isinstance(instruction, Control):
+        return (*instruction.operands, *instruction.outputs)
+    return instruction.buffers if isinstance(instruction, Call | Copy) else ()
+
+
+def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
+    """Those that it needs the values of, its bodies apart."""
+    for position in buffers_of(instruction):
+        yield from program.buffers[position].shape
+    if isinstance(instruction, Call):
+        yield from instruction.dims
+    elif isinstance(instruction, Check):
+        yield from (instruction.left, instruction.right)
+
+
+def basic_blocks(instructions: Sequence[Instruction]) -> Iterator[list[Straight] | Control]:
+    """The stretches, and the control between them."""
+    for is_control, group in groupby(instructions, lambda each: isinstance(each, Control)):
+        if is_control:
+            yield from cast(Iterator[Control], group)
+        else:
+            yield cast(list[Straight], list(group))
+
+
+def walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Each instruction, followed by those of its bodies."""
+    pending = list(reversed(instructions))
+    while pending:
+        yield (instruction := pending.pop())
+        if isinstance(instruction, Control):
+            pending += [each for body in instruction.bodies for each in body.instructions][::-1]

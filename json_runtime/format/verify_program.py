@@ -1,0 +1,200 @@
+"""The verifier of a Program: against itself, its kernels and its constants."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from core_ir.dim import Symbol, as_symbol
+from core_ir.errors import ArtifactError
+from core_ir.types import HOST, DType, TensorType
+from json_runtime.format.program import (
+    BindSizes,
+    Body,
+    Buffer,
+    Call,
+    Close,
+    Constant,
+    Control,
+    Copy,
+    If,
+    Input,
+    Instruction,
+    Open,
+    Output,
+    Program,
+    Register,
+    Scratch,
+    View,
+    While,
+    buffers_of,
+    sizes_of,
+    walk,
+)
+from json_runtime.format.records import from_size
+from json_runtime.format.sizes import symbols_in
+from json_runtime.system.allocation import MAX_ALIGNMENT
+
+_BODY_COUNTS = {BindSizes: 0, If: 2, While: 1}
+
+
+def verify_program(
+    program: Program, arities: Mapping[str, int], constants: Mapping[str, TensorType]
+) -> None:
+    for position, buffer in enumerate(program.buffers):
+        fault = _buffer_fault(program, buffer, constants)
+        if fault := fault or (_static_fault(program, buffer) if program.is_static else None):
+            raise ArtifactError(f"buffer {position} of the program {fault}")
+    devices = program.devices
+    for position, instruction in enumerate(walk(program.instructions)):
+        if fault := _instruction_fault(program, instruction, arities, devices):
+            raise ArtifactError(f"instruction {position} of the program {fault}")
+    for fault in () if program.is_static else flow_faults(program):
+        raise ArtifactError(f"the program {fault}")
+
+
+def _buffer_fault(
+    program: Program, buffer: Buffer, constants: Mapping[str, TensorType]
+) -> str | None:
+    type_ = buffer.type
+    type_.require_within_limits()
+    match buffer:
+        case Constant(name=name) if constants.get(name) != type_:
+            return f"needs a constant {name!r} of type {type_}, and there is none"
+        case Input(default=str(name)) if name not in constants:
+            return f"needs a constant {name!r}, and there is none"
+        case Scratch() if not buffer.alignment or MAX_ALIGNMENT % buffer.alignment:
+            return f"asks for an alignment of {buffer.alignment}"
+        case View(base=base) if base >= len(program.buffers) or program.root(base) != base:
+            return "is a view of a buffer that owns no memory"
+        case View(base=base) if program.buffers[base].type.nbytes != type_.nbytes:
+            return "is a view of a buffer of another size"
+    return None
+
+
+def _static_fault(program: Program, buffer: Buffer) -> str | None:
+    type_ = buffer.type
+    if not isinstance(nbytes := type_.nbytes, int) or not type_.is_static:
+        return f"has the symbolic type {type_}"
+    match buffer:
+        case Register():
+            return "has no place in the workspace"
+        case Scratch() if buffer.offset + nbytes > program.arenas.get(buffer.device, -1):
+            return "ends outside the workspace"
+        case Scratch() if buffer.offset % buffer.dtype.itemsize:
+            return "is misaligned"
+    return None
+
+
+def _instruction_fault(
+    program: Program, instruction: Instruction, arities: Mapping[str, int], devices: tuple[str, ...]
+) -> str | None:
+    bodies = instruction.bodies if isinstance(instruction, Control) else ()
+    named = [*buffers_of(instruction), *(i for b in bodies for i in (*b.params, *b.results))]
+    if any(position >= len(program.buffers) for position in named):
+        return "names a buffer that does not exist"
+    match instruction:
+        case Call(symbol, buffers) if arities.get(symbol) != len(buffers):
+            return f"calls {symbol!r} on {len(buffers)} buffers, and no module defines that"
+        case Call() if program.is_static and any(isinstance(d, str) for d in instruction.dims):
+            return "passes a symbolic size"
+        case Copy((source, target)):
+            return _copy_fault(program.buffers[source], program.buffers[target])
+        case Open(device) | Close(device) if device not in devices:
+            return f"names the device {device!r}, which holds no buffer"
+        case BindSizes() | While() if program.is_static:
+            return "is control flow, in a program whose memory is planned"
+        case BindSizes() | If() | While() if len(bodies) != _BODY_COUNTS[type(instruction)]:
+            return f"has {len(bodies)} bodies"
+    return None
+
+
+def _copy_fault(source: Buffer, target: Buffer) -> str | None:
+    if source.type != target.type:
+        return "copies between buffers of different types"
+    return None if HOST in (source.device, target.device) else "copies between two devices"
+
+
+Faults = Iterator[str]
+
+
+def flow_faults(program: Program) -> Faults:
+    """All of its instructions name buffers that exist, and have the right number of bodies."""
+    inputs, outputs = (tuple(program.positions(kind)) for kind in (Input, Output))
+    given = set(symbols_in(_extents(program, inputs)))
+    pending = [(Body(inputs, program.instructions, outputs), given)]
+    while pending:
+        body, known = pending.pop()
+        written = set(body.params)
+        for instruction in body.instructions:
+            if isinstance(instruction, Control):
+                yield from _control_faults(program, instruction)
+                yield from _handing_faults(program, instruction.operands, written, known)
+                carried = _carried_sizes(program, instruction)
+                pending += [(inner, known | carried) for inner in instruction.bodies]
+                known = known.union(symbols_in(instruction.binds))
+            yield from _size_faults(sizes_of(program, instruction), known)
+            written.update(map(program.root, buffers_of(instruction)))
+        yield from _handing_faults(program, body.results, written, known)
+
+
+def _extents(program: Program, positions: Iterable[int]) -> Iterator[int | str]:
+    return (size for position in positions for size in program.buffers[position].shape)
+
+
+def _carried_sizes(program: Program, control: Control) -> set[Symbol]:
+    if not isinstance(control, While):
+        return set()
+    extents = _extents(program, control.outputs[: control.carried])
+    return set(symbols_in(size for size in extents if size in control.binds))
+
+
+def _size_faults(sizes: Iterable[int | str], known: set[Symbol]) -> Faults:
+    unknown = (size for size in symbols_in(sizes) if size not in known)
+    return (f"uses the size {size.text} before it has a value" for size in unknown)
+
+
+def _handing_faults(
+    program: Program, positions: Sequence[int], written: set[int], known: set[Symbol]
+) -> Faults:
+    for position in positions:
+        buffer = program.buffers[position]
+        if not isinstance(buffer, Input | Output | Register | Constant):
+            yield f"hands on buffer {position}, which lasts for one stretch"
+        elif position not in written and not isinstance(buffer, Constant) and buffer.type.size != 0:
+            yield f"hands on buffer {position}, which nothing has written"
+    yield from _size_faults(_extents(program, positions), known)
+
+
+def _control_faults(program: Program, control: Control) -> Faults:
+    def kinds(positions: Sequence[int]) -> list[tuple[str, DType, int]]:
+        buffers = (program.buffers[position] for position in positions)
+        return [(buffer.device, buffer.dtype, len(buffer.shape)) for buffer in buffers]
+
+    bound = {as_symbol(from_size(size)) for size in control.binds} - {None}
+    if len(bound) != len(control.binds):
+        yield f"binds {list(control.binds)}, which are not distinct symbols"
+    operands, outputs = kinds(control.operands), kinds(control.outputs)
+    bodies = [(kinds(body.params), kinds(body.results)) for body in control.bodies]
+    if isinstance(control, BindSizes):
+        fits = len(operands) == 1 and not outputs and _leads_with(program, control, DType.INT64)
+    elif not set(control.binds) <= set(_extents(program, control.outputs)):
+        fits = False
+    elif isinstance(control, If):
+        fits = _leads_with(program, control, DType.BOOL) and bodies == [(operands[1:], outputs)] * 2
+    else:
+        carried, stacks = outputs[: control.carried], outputs[control.carried :]
+        rows = [(device, dtype, rank - 1) for device, dtype, rank in stacks]
+        ((params, results),) = bodies
+        fits = (
+            _leads_with(program, control, DType.BOOL)
+            and (params, results[1:]) == (operands[1:], carried + rows)
+            and params[: control.carried] == carried
+            and [kind[:2] for kind in results[:1]] == [(HOST, DType.BOOL)]
+        )
+    if not fits:
+        yield f"has a {type(control).__name__} whose operands, bodies and outputs disagree"
+
+
+def _leads_with(program: Program, control: Control, dtype: DType) -> bool:
+    """Whether its first operand is a condition, or has an element for each size that it binds."""
+    count = len(control.binds) if isinstance(control, BindSizes) else 1
+    first = [program.buffers[position] for position in control.operands[:1]]
+    return [(b.device, b.dtype, b.type.size) for b in first] == [(HOST, dtype, count)]

@@ -1,0 +1,1 @@
+"""Static memory planning: from the liveness of buffers to their offsets in arenas."""

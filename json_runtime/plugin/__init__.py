@@ -1,0 +1,1 @@
+"""Finding, starting and supporting the runtimes and devices that plugins provide."""

@@ -1,0 +1,192 @@
+"""The devices of a loaded model: their memory, and the order of their hooks."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import msgspec
+
+from core_ir.errors import ByocError, OptionError, RunError
+from core_ir.types import Array, DType, TensorType
+from json_runtime.device import Device, DeviceTensor, viewed
+from json_runtime.format.artifact import Artifact
+from json_runtime.format.program import Constant
+from json_runtime.plugin.blame import blaming
+from json_runtime.plugin.discovery import DEVICES
+from json_runtime.system.allocation import address_of
+from json_runtime.system.interrupts import holding_interrupts, take_interrupt
+from json_runtime.system.process import after_fork
+
+T = TypeVar("T")
+
+
+class LoadedDevice:
+    """Names its device in every failure, and knows what has to be undone."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name, self.device = name, device
+        self._is_active = self._is_open = False
+        self._is_busy = self._is_lost = False
+        self._allocated: dict[int, None] = {}
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)
+        self._constants: dict[tuple[int, int], DeviceTensor] = {}
+        after_fork(self, LoadedDevice._note_fork)
+
+    def _note_fork(self) -> None:
+        """The run that has the device goes on in the parent alone."""
+        if self._is_busy:
+            self._is_lost, self._is_active, self._is_open = True, False, False
+
+    def call(self, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(self.device, method)(*arguments)
+        except Exception as error:
+            reason = error if isinstance(error, ByocError) else repr(error)
+            raise RunError(f"the device {self.name!r} failed to {method}: {reason}") from error
+
+    def activate(self) -> None:
+        if self._is_lost:
+            raise RunError(
+                f"the device {self.name!r} was in use when this process was forked:"
+                " load the model again"
+            )
+        self._is_busy = True
+        self.call("activate")
+        self._is_active = True
+
+    def open(self) -> None:
+        take_interrupt()
+        self.call("open")
+        self._is_open = True
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self.call("close")
+
+    def deactivate(self) -> None:
+        try:
+            if self._is_active:
+                self._is_active = False
+                self.call("deactivate")
+        finally:
+            self._is_busy = False
+
+    def allocate(self, nbytes: int) -> DeviceTensor:
+        """Bytes that last until `free` or `release`."""
+        address = self.call("allocate", nbytes) if nbytes else 0
+        if nbytes:
+            self._allocated[address] = None
+        return DeviceTensor(address, DType.UINT8.numpy, (nbytes,), nbytes)
+
+    def free(self, memory: DeviceTensor) -> None:
+        if memory.nbytes:
+            self.call("synchronise")
+            del self._allocated[memory.address]
+            self.call("free", memory.address)
+
+    def borrow(self, nbytes: int) -> DeviceTensor:
+        """Bytes that are lent again once the last view of them has died."""
+        capacity = nbytes and 1 << (nbytes - 1).bit_length()
+        spare = self._spare[capacity]
+        address = spare.pop() if spare else self.allocate(capacity).address
+        return DeviceTensor(address, DType.UINT8.numpy, (nbytes,), nbytes, _Loan(spare, address))
+
+    def constant(self, array: Array) -> DeviceTensor:
+        """Its copy of a constant. Names that share their bytes on the host share them here."""
+        key = address_of(array), array.nbytes
+        if key not in self._constants:
+            self._constants[key] = self.allocate(array.nbytes)
+            self.upload(self._constants[key], array)
+        return viewed(self._constants[key], TensorType.of(array))
+
+    def upload(self, target: DeviceTensor, source: Array) -> None:
+        if source.nbytes:
+            self.call("upload", target.address, source)
+
+    def download(self, target: Array, source: DeviceTensor) -> None:
+        if target.nbytes:
+            self.call("download", target, source.address)
+            self.call("synchronise")
+
+    def release(self) -> None:
+        if self._is_lost:
+            return
+        with ExitStack() as steps:  # in reverse, and each of them whatever the others do
+            steps.callback(self.call, "release")
+            for address in self._allocated:
+                steps.callback(self.call, "free", address)
+            self.call("synchronise")
+
+
+class _Loan:
+    def __init__(self, spare: list[int], address: int) -> None:
+        self._spare, self._address = spare, address
+
+    def __del__(self) -> None:
+        self._spare.append(self._address)
+
+
+def start_devices(
+    artifact: Artifact, options: object, constants: Mapping[str, Array], cleanup: ExitStack
+) -> dict[str, LoadedDevice]:
+    """The program's devices, with their constants uploaded. Unwinding `cleanup` releases them."""
+    names = artifact.program.devices
+    if not isinstance(options, Mapping):
+        raise OptionError(f"devices must map the names of devices to options, not be {options!r}")
+    if unknown := [name for name in options if name not in names]:
+        used = ", ".join(map(repr, names)) or "none"
+        raise OptionError(f"the model has no device {unknown[0]!r}: it uses {used}")
+    devices = {}
+    for name in names:
+        device_type = DEVICES.find(name, artifact.packages.get(name))
+        typed = typed_options(name, device_type.Options, options.get(name, {}))
+        with blaming("device", name, "start"):
+            devices[name] = LoadedDevice(name, device_type(typed))
+        cleanup.callback(devices[name].release)
+    for buffer in artifact.program.buffers:
+        if isinstance(buffer, Constant) and buffer.device in devices:
+            devices[buffer.device].constant(constants[buffer.name])
+    return devices
+
+
+def run_activated(devices: Mapping[str, LoadedDevice], job: Callable[[], T]) -> T:
+    """Do one run. All that was switched on is switched off, and the first error is raised."""
+    with holding_interrupts():
+        try:
+            for device in devices.values():
+                device.activate()
+            result = job()
+        except BaseException:
+            _switch_off(devices)
+            raise
+        errors = _switch_off(devices)
+    if errors:
+        raise errors[0]
+    return result
+
+
+def _switch_off(devices: Mapping[str, LoadedDevice]) -> list[BaseException]:
+    last_first = list(devices.values())[::-1]
+    errors = []
+    for hook in [d.close for d in last_first] + [d.deactivate for d in last_first]:
+        try:
+            hook()
+        except BaseException as error:
+            errors.append(error)
+    return errors
+
+
+def typed_options(device: str, kind: type[Any], given: object) -> object:
+    known = [field.name for field in dataclasses.fields(kind)]
+    if isinstance(given, Mapping) and (unknown := [key for key in given if key not in known]):
+        raise OptionError(
+            f"the device {device!r} has no option {unknown[0]!r}:"
+            f" it has {', '.join(map(repr, known)) or 'none'}"
+        )
+    try:
+        return msgspec.convert(given, kind, strict=False)  # a command line gives only text
+    except msgspec.ValidationError as error:
+        raise OptionError(f"the options of the device {device!r} are wrong: {error}") from None

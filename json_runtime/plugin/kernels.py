@@ -1,0 +1,93 @@
+"""Starting the runtimes that an artifact needs, and loading its modules into them."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from core_ir.errors import PluginError
+from core_ir.types import HOST, Array
+from json_runtime.format.artifact import Artifact
+from json_runtime.module import HostRuntime, Kernel, Runtime, RuntimeModule
+from json_runtime.native import CONTEXT_VERSION, Context, NativeKernel, ThreadPool
+from json_runtime.plugin.blame import blaming
+from json_runtime.plugin.devices import LoadedDevice
+from json_runtime.plugin.discovery import RUNTIMES
+from json_runtime.system.process import new_lock
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    kernel: Kernel
+    module: RuntimeModule
+    lock: "threading.Lock | None"
+    """To be held around each call, if its runtime is not re-entrant."""
+
+
+class _Started(NamedTuple):
+    runtime: Runtime
+    lock: "threading.Lock | None"
+
+
+class Kernels:
+    """The kernels of one loaded model. Unwinding `cleanup` closes their runtimes."""
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        constants: Mapping[str, Array],
+        devices: Mapping[str, LoadedDevice],
+        threads: int,
+        cleanup: ExitStack,
+    ) -> None:
+        self.threads, self.devices = threads, devices
+        self.by_symbol: dict[str, LoadedKernel] = {}
+        self._packages = artifact.packages
+        self._cleanup = cleanup
+        self._started: dict[tuple[str, str], _Started] = {}
+        for module in artifact.modules:
+            self._load(module, {name: constants[name] for name in module.constants})
+        is_native = any(isinstance(k.kernel, NativeKernel) for k in self.by_symbol.values())
+        self.pool = self._thread_pool(artifact.host_runtime) if is_native else None
+
+    def context(self, device: str) -> Context:
+        """A new one, for native kernels that run on this device."""
+        assert self.pool is not None
+        handle = None if device == HOST else self.devices[device].device.handle
+        pool = self.pool
+        return Context(CONTEXT_VERSION, self.threads, pool.parallel_for, pool.state, 0, handle)
+
+    def _start(self, name: str, device: str = HOST) -> _Started:
+        if (name, device) not in self._started:
+            runtime_type = RUNTIMES.find(name, self._packages.get(name))
+            with blaming("runtime", name, "start"):
+                runtime = runtime_type(self.threads)
+            self._cleanup.callback(_close, name, runtime)
+            if device != HOST:
+                runtime.device = self.devices[device].device
+            lock = None if runtime.reentrant else new_lock()
+            self._started[name, device] = _Started(runtime, lock)
+        return self._started[name, device]
+
+    def _load(self, module: RuntimeModule, constants: Mapping[str, Array]) -> None:
+        runtime, lock = self._start(module.runtime, module.device)
+        with blaming("runtime", module.runtime, f"load {', '.join(module.symbols)}"):
+            kernels = dict(runtime.load(module, constants))
+        for symbol in module.symbols:
+            kernel = kernels.get(symbol)
+            if not (isinstance(kernel, NativeKernel) or callable(kernel)):
+                raise PluginError(f"the runtime {module.runtime!r} gave no kernel for {symbol!r}")
+            self.by_symbol[symbol] = LoadedKernel(kernel, module, lock)
+
+    def _thread_pool(self, name: str) -> ThreadPool:
+        runtime = self._start(name).runtime
+        if not isinstance(runtime, HostRuntime):
+            raise PluginError(f"the host's runtime {name!r} is not a HostRuntime")
+        with blaming("runtime", name, "start its threads"):
+            return runtime.thread_pool()
+
+
+def _close(name: str, runtime: Runtime) -> None:
+    with blaming("runtime", name, "close"):
+        runtime.close()

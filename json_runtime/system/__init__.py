@@ -1,0 +1,1 @@
+"""All that depends on Linux: files, processes, signals and raw memory."""

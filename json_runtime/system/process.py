@@ -1,0 +1,67 @@
+"""This process: when it began, the cores that it may use, and repairing it after a `fork`."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
+
+_repairs: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+
+
+def after_fork(owner: T, repair: Callable[[T], None]) -> None:
+    """Call `repair(owner)` in each child, for as long as `owner` lives."""
+    _repairs[owner] = repair
+
+
+def new_lock() -> threading.Lock:
+    """One that is free in the child, which lacks the thread that held it."""
+    lock = threading.Lock()
+    after_fork(lock, _free)
+    return lock
+
+
+def _free(lock: Any) -> None:
+    # As `logging` does. `release` would miss a lock that a waiter had won but not yet marked.
+    lock._at_fork_reinit()
+
+
+def _repair_all() -> None:
+    for owner, repair in list(_repairs.items()):
+        repair(owner)
+
+
+os.register_at_fork(after_in_child=_repair_all)
+
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """The cores in this process's affinity mask, or its container's quota if that is less."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):  # no such file, or the quota is "max"
+        return cores
+    return min(cores, math.ceil(quota / period))
+
+
+def _process_start_ns() -> int:
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except OSError:
+        return 0
+    since_boot = (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot
+
+
+STARTED_NS = _process_start_ns()
+"""Taken at import, so that a forked process has that of the one which imported its code."""
