@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from byoc.building.build import Build, BuiltArtifact
-from byoc.building.requirement import require_in_roster
+from byoc.building.requirement import require_known_target
 from byoc.building.strategy import SearchResult, Strategy
 from byoc.frontend.source import Shapes, Source
 from byoc.passes.manager import PassManager
@@ -81,13 +81,13 @@ def configure(targets: Iterable[Target | str] = (), **given: Any) -> Build:
     strategy = Strategy.of(find_plan, options.plan, options.save_plan)
     if strategy.plan and isinstance(targets, Sequence) and not targets:
         targets = targets_needed(strategy.plan)
-    roster = TargetSet.of(targets, options.host, options.fallback, options.pin)
-    require_in_roster(roster, options.require)
+    target_set = TargetSet.of(targets, options.host, options.fallback, options.pin)
+    require_known_target(target_set, options.require)
     if search and options.require:
         raise OptionError(f"there is nothing to search if {options.require!r} must take all")
     shapes = {} if options.shapes is None else options.shapes
     return Build(
-        roster,
+        target_set,
         executor=arguments.choice("executor", options.executor, EXECUTOR_CHOICES),
         shapes=arguments.of_type("shapes", shapes, Mapping, "a dict of shapes by input"),
         strategy=strategy,
@@ -95,7 +95,7 @@ def configure(targets: Iterable[Target | str] = (), **given: Any) -> Build:
         strict=arguments.flag("strict", options.strict) or options.require is not None,
         require=options.require,
         cache=arguments.flag("cache", options.cache),
-        pipeline=PassManager(arguments.optional_path("dump_ir", options.dump_ir)),
+        pass_manager=PassManager(arguments.optional_path("dump_ir", options.dump_ir)),
     )
 
 

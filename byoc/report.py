@@ -24,10 +24,10 @@ class ByocWarning(UserWarning):
     """The build succeeded, in a way that the user may not want."""
 
 
-def warn_of(cautions: Iterable[str]) -> None:
+def warn_of(messages: Iterable[str]) -> None:
     """For a public function: each warning points at that function's caller."""
-    for caution in cautions:
-        warnings.warn(caution, ByocWarning, stacklevel=3)
+    for message in messages:
+        warnings.warn(message, ByocWarning, stacklevel=3)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Failure:
     traceback: str
 
     @property
-    def caution(self) -> str:
+    def warning(self) -> str:
         first = f"{self.ops[0]} {self.nodes[0]!r}" if self.nodes else "a node that byoc made"
         return (
             f"the backend {self.target!r} failed while generating code, so the next target takes"
@@ -118,7 +118,7 @@ class Report:
 
 
 def report_of(
-    artifact: Artifact, partitioned: Partitioned, failures: list[Failure], cautions: list[str]
+    artifact: Artifact, partitioned: Partitioned, failures: list[Failure], messages: list[str]
 ) -> Report:
     return Report(
         executor=artifact.executor,
@@ -130,7 +130,7 @@ def report_of(
         functions=artifact.functions,
         rejected=rejections_of(partitioned.remarks),
         failures=failures,
-        warnings=cautions,
+        warnings=messages,
         search=partitioned.search,
     )
 

@@ -46,7 +46,7 @@ class Tensor(Typed):
             raise ModelError(f"expected a tensor of rank {len(index)}, not {self.type}")
         return Read(self.dtype, self, tuple(index), outside)
 
-    def stretched(self, index: Sequence[Dim]) -> Expr:
+    def broadcast_at(self, index: Sequence[Dim]) -> Expr:
         """The element for `index` of a larger shape that this tensor is broadcast to."""
         return self.read(broadcast_index(index, self.shape))
 
@@ -159,7 +159,7 @@ def checked(value: Expr, condition: Expr, message: str) -> Expr:
 def pointwise(element: Callable[..., Expr], *tensors: Tensor) -> Computed:
     """Apply `element` to matching elements of tensors that broadcast together."""
     shape = broadcast(*(tensor.shape for tensor in tensors))
-    return compute(shape, lambda *index: element(*(t.stretched(index) for t in tensors)))
+    return compute(shape, lambda *index: element(*(t.broadcast_at(index) for t in tensors)))
 
 
 def reduce_axes(combiner: Combiner, x: Tensor, axes: Collection[int]) -> Computed:

@@ -31,7 +31,7 @@ from core_ir.graph import (
 )
 from core_ir.op import find_op
 from core_ir.reference import evaluate_tensors
-from core_ir.shapes import require_stretch, same
+from core_ir.shapes import require_extent_broadcasts, same
 from core_ir.types import Array, TensorType
 
 
@@ -130,7 +130,7 @@ class Evaluator:
             raise UnsupportedError(f"cannot evaluate {node}: {node.foreign.reason}")
         try:
             for a, relation, b in infer(node.op, node.inputs, node.attrs).assumptions:
-                require = same if relation == "==" else require_stretch
+                require = same if relation == "==" else require_extent_broadcasts
                 require(self._fixed(a), self._fixed(b), f"the sizes {a} and {b}")
             attrs = {name: self._fixed(value) for name, value in node.attrs.items()}
             return evaluate_op(node.op, arrays, attrs)

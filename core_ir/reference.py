@@ -59,7 +59,7 @@ def _stage(tensor: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
         case Computed() if 0 in shape:
             return np.empty(shape, tensor.dtype.numpy)
         case Computed(axes=axes, body=body):
-            return _stretch(_Scope(arrays, _box(axes)).value(body), shape)
+            return _broadcast_to(_Scope(arrays, _box(axes)).value(body), shape)
     raise KeyError(f"no array was given for the operand {tensor.type}")
 
 
@@ -149,7 +149,7 @@ class _Scope:
             return self._in_halves(expr, reduced, max(held, key=lambda a: len(inner.box[a])))
         extents = [len(span) for span in reduced.values()]
         parts = [inner.value(part) for part in (factors or (expr.body,))]
-        parts = [_stretch(part, (*part.shape[: len(self.box)], *extents)) for part in parts]
+        parts = [_broadcast_to(part, (*part.shape[: len(self.box)], *extents)) for part in parts]
         with np.errstate(all="ignore"):
             if factors:
                 return _contract(parts[0], parts[1], len(self.box))
@@ -165,7 +165,9 @@ class _Scope:
             with np.errstate(all="ignore"):
                 return np.asarray(COMBINERS[expr.combiner](a, b))
         scopes = [_Scope(self.arrays, {**self.box, axis: half}) for half in _halves(self.box[axis])]
-        parts = [_stretch(s._reduce(expr, reduced), s._shape_over(list(s.box))) for s in scopes]
+        parts = [
+            _broadcast_to(s._reduce(expr, reduced), s._shape_over(list(s.box))) for s in scopes
+        ]
         return np.concatenate(parts, list(self.box).index(axis))
 
     def _axes_of(self, index: Sequence[Index]) -> Iterable[Symbol]:
@@ -235,5 +237,5 @@ def _halves(span: range) -> tuple[range, range]:
     return span[: len(span) // 2], span[len(span) // 2 :]
 
 
-def _stretch(array: Array, shape: Sequence[int]) -> Array:
+def _broadcast_to(array: Array, shape: Sequence[int]) -> Array:
     return array if array.shape == tuple(shape) else np.broadcast_to(array, shape)

@@ -16,7 +16,7 @@ _assumed: ContextVar[list[Assumption] | None] = ContextVar("assumed", default=No
 
 @contextmanager
 def recording_assumptions() -> Iterator[list[Assumption]]:
-    """Collect what `same` and `require_stretch` could not prove. It must be checked at run time."""
+    """Collect the relations between sizes that could not be proved, to be checked at run time."""
     assumed: list[Assumption] = []
     token = _assumed.set(assumed)
     try:
@@ -37,7 +37,7 @@ def same(a: Dim, b: Dim, what: str) -> Dim:
     return min(a, b, key=lambda dim: (not isinstance(dim, int), len(str(dim)), str(dim)))
 
 
-def require_stretch(extent: Dim, target: Dim, what: str) -> None:
+def require_extent_broadcasts(extent: Dim, target: Dim, what: str) -> None:
     """Require `extent` to be 1 or else `target`."""
     if extent in (1, target):
         return
@@ -48,7 +48,7 @@ def require_stretch(extent: Dim, target: Dim, what: str) -> None:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """NumPy's rule, but only a literal 1 stretches: a symbol must equal what it meets."""
+    """NumPy's rule, but only a literal 1 broadcasts: a symbol must equal what it meets."""
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):

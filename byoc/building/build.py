@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from byoc.building.generation import CodegenError, by_target, compile_program, generate
-from byoc.building.recovery import Culprit, barred_by, failures_of, find_culprits
+from byoc.building.recovery import Culprit, exclusions_of, failures_of, find_culprits
 from byoc.building.requirement import require_everything
 from byoc.building.strategy import Strategy
 from byoc.building.warnings import warnings_of
@@ -47,7 +47,7 @@ class Build:
     No stage raises a warning: they are in the report.
     """
 
-    roster: TargetSet
+    target_set: TargetSet
     executor: str = "auto"
     shapes: Shapes = field(default_factory=dict)
     strategy: Strategy = field(default_factory=Strategy)
@@ -55,7 +55,7 @@ class Build:
     strict: bool = False
     require: str | None = None
     cache: bool = True
-    pipeline: PassManager = field(default_factory=PassManager)
+    pass_manager: PassManager = field(default_factory=PassManager)
 
     def fitted_to(self, inputs: Shapes) -> Build:
         """With the shapes of some inputs for those that were not given. What a plan leaves open
@@ -64,36 +64,36 @@ class Build:
         fixed = {name: shape for name, shape in inputs.items() if not plan or name in plan.shapes}
         return replace(self, shapes={**fixed, **self.shapes})
 
-    def greedy_with(self, roster: TargetSet) -> Build:
+    def greedy_with(self, target_set: TargetSet) -> Build:
         """For a tool's own comparisons, on what has been read. It demands and writes nothing."""
-        return Build(roster, self.executor, cache=self.cache)
+        return Build(target_set, self.executor, cache=self.cache)
 
     def read(self, model: Source) -> IRModule:
-        return self.simplified(self.pipeline.step("import", partial(self.imported, model)))
+        return self.simplified(self.pass_manager.step("import", partial(self.imported, model)))
 
     def imported(self, model: Source) -> IRModule:
         read = partial(self.strategy.read, model, self.shapes, self.freeze)
-        return read_for_targets(read, self.roster)
+        return read_for_targets(read, self.target_set)
 
     def simplified(self, module: IRModule) -> IRModule:
         for simplification in progress.track(SIMPLIFY, "Simplifying"):
-            module = self.pipeline.run(simplification, module)
+            module = self.pass_manager.run(simplification, module)
         return module
 
     def partition(self, module: IRModule) -> Partitioned:
         named, executor = with_origins(module), choose_executor(module, self.executor)
-        problem = PartitionInput(
-            named, self.roster, executor, self.shapes, self.strict, self.pipeline
+        partition_input = PartitionInput(
+            named, self.target_set, executor, self.shapes, self.strict, self.pass_manager
         )
         with enabled_if(self.cache):
-            return self.strategy.partition(problem)
+            return self.strategy.partition(partition_input)
 
     def compile(self, module: IRModule) -> BuiltArtifact:
         return self.compile_with_fallback(module)[1]
 
     def compile_with_fallback(self, module: IRModule) -> tuple[Partitioned, BuiltArtifact]:
         """Partition a module as it is, and finish. Unless the build is strict, the nodes that a
-        backend fails to compile are barred from it, and both start again."""
+        backend fails to compile are excluded from it, and both start again."""
         build = replace(self, executor=choose_executor(module, self.executor))
         failed: CodegenError | None = None
         culprits: list[Culprit] = []
@@ -107,22 +107,22 @@ class Build:
                     raise
                 failed = error
             with enabled_if(self.cache):
-                culprits += find_culprits(failed, build.roster)
-            barred = {**self.roster.barred, **barred_by(culprits)}
-            build = replace(build, roster=replace(self.roster, barred=barred))
+                culprits += find_culprits(failed, build.target_set)
+            exclusions = {**self.target_set.exclusions, **exclusions_of(culprits)}
+            build = replace(build, target_set=replace(self.target_set, exclusions=exclusions))
 
     def finish(self, partitioned: Partitioned, culprits: Sequence[Culprit] = ()) -> BuiltArtifact:
         """Generate and link exactly this placement. A backend that fails is an error."""
         with enabled_if(self.cache):
-            lowered = by_target(partitioned.module, self.roster)
+            lowered = by_target(partitioned.module, self.target_set)
             generated = {
-                name: generate(name, self.roster.backends[name], regions, self.pipeline)
+                name: generate(name, self.target_set.backends[name], regions, self.pass_manager)
                 for name, regions in lowered.items()
             }
             artifact = self._link(partitioned.module, generated)
         failures = failures_of(culprits)
-        cautions = [*(f.caution for f in failures), *warnings_of(partitioned, self.roster)]
-        report = report_of(artifact, partitioned, failures, cautions)
+        warnings = [*(f.warning for f in failures), *warnings_of(partitioned, self.target_set)]
+        report = report_of(artifact, partitioned, failures, warnings)
         return BuiltArtifact(**vars(artifact), lowered=lowered, generated=generated, report=report)
 
     def _partition_after(self, failed: CodegenError | None, module: IRModule) -> Partitioned:
@@ -134,9 +134,9 @@ class Build:
             raise PluginError(f"{failed}\nWithout it, {error}") from failed.__cause__
 
     def _link(self, partitioned: IRModule, generated: Mapping[str, Generated]) -> Artifact:
-        host = self.roster.host
+        host = self.target_set.host
         with blaming(host.name, "preparing its runtime"):
             modules = list(host.backend.host_modules())
-        runtime = self.roster.host_runtime
-        compile_ = partial(compile_program, host.backend, self.pipeline)
+        runtime = self.target_set.host_runtime
+        compile_ = partial(compile_program, host.backend, self.pass_manager)
         return link(partitioned, generated, runtime, self.executor, modules, compile_)

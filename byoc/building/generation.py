@@ -29,23 +29,23 @@ class CodegenError(PluginError):
         self.target, self.module = target, module or IRModule({})
 
 
-def by_target(partitioned: IRModule, roster: TargetSet) -> dict[str, IRModule]:
+def by_target(partitioned: IRModule, target_set: TargetSet) -> dict[str, IRModule]:
     """A target that took nothing is absent, and its codegen is never called."""
     regions = partitioned.regions
     return {
         name: IRModule(functions)
-        for name in roster.backends
+        for name in target_set.backends
         if (functions := {region.name: region for region in regions if region.target == name})
     }
 
 
-def generate(name: str, backend: Backend, module: IRModule, pipeline: PassManager) -> Generated:
-    pipeline.dump(f"{name}/regions.ir", lambda: to_text(module, elide_constants=True))
+def generate(name: str, backend: Backend, module: IRModule, pass_manager: PassManager) -> Generated:
+    pass_manager.dump(f"{name}/regions.ir", lambda: to_text(module, elide_constants=True))
     with progress.scope("pass", "codegen"), progress.scope("target", name):
         generated = generate_missing(backend, module, partial(checked_codegen, backend))
         log.info("%d regions, %d modules", len(module.regions), len(generated.modules))
     for file_name, text in _source_files(generated):
-        pipeline.dump(f"{name}/{file_name}", partial(str, text))
+        pass_manager.dump(f"{name}/{file_name}", partial(str, text))
     return generated
 
 
@@ -61,11 +61,11 @@ def checked_codegen(backend: Backend, module: IRModule) -> Generated:
     return generated
 
 
-def compile_program(host: Backend, pipeline: PassManager, function: Kernel) -> RuntimeModule:
+def compile_program(host: Backend, pass_manager: PassManager, function: Kernel) -> RuntimeModule:
     with blaming(host.name, "compiling the program"):
         module = host.compile_program(function)
     for suffix, text in module.sources.items():
-        pipeline.dump(f"{host.name}/program.{suffix.lstrip('.')}", partial(str, text))
+        pass_manager.dump(f"{host.name}/program.{suffix.lstrip('.')}", partial(str, text))
     return module
 
 

@@ -29,24 +29,26 @@ class Culprit:
     error: PluginError
 
 
-def find_culprits(failed: CodegenError, roster: TargetSet) -> list[Culprit]:
+def find_culprits(failed: CodegenError, target_set: TargetSet) -> list[Culprit]:
     """The nodes that another target should be given. If none can be, it raises the error."""
-    asked = [candidate.name for tier in roster.tiers for candidate in tier]
+    asked = [candidate.name for tier in target_set.tiers for candidate in tier]
     if set(asked[asked.index(failed.target) :]) == {failed.target}:
         raise failed
     log.info("%s\nHalving its nodes, to find those that it fails on", failed)
     with trying():
-        culprits = list(_Halving(roster.backends[failed.target], failed.module).culprits(failed))
+        culprits = list(
+            _Halving(target_set.backends[failed.target], failed.module).culprits(failed)
+        )
     for culprit in culprits:
-        if pins := roster.pins_on(culprit.node):
+        if pins := target_set.pins_on(culprit.node):
             message = f"cannot pin {pins[0][0]!r} to {culprit.target!r}: {culprit.error}"
             raise PluginError(message) from culprit.error.__cause__
-    if barred_by(culprits).keys() <= roster.barred.keys():
+    if exclusions_of(culprits).keys() <= target_set.exclusions.keys():
         raise failed
     return culprits
 
 
-def barred_by(culprits: Sequence[Culprit]) -> Exclusions:
+def exclusions_of(culprits: Sequence[Culprit]) -> Exclusions:
     return {
         (culprit.target, leaf.origins): f"its codegen failed: {_headline(culprit.error)}"
         for culprit in culprits

@@ -9,11 +9,11 @@ from core_ir.errors import OptionError, UnsupportedError
 _MOST_REASONS = 12
 
 
-def require_in_roster(roster: TargetSet, target: str | None) -> None:
-    if target is not None and not roster.has(target):
+def require_known_target(target_set: TargetSet, target: str | None) -> None:
+    if target is not None and not target_set.has(target):
         raise OptionError(
             f"cannot require {target!r}, which is not in this build."
-            f" It has: {', '.join(roster.backends)}."
+            f" It has: {', '.join(target_set.backends)}."
         )
 
 

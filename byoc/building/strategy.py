@@ -54,13 +54,15 @@ class Strategy:
         except OptionError as error:
             raise OptionError(f"the plan's shapes do not fit the model: {error}") from None
 
-    def partition(self, problem: PartitionInput) -> Partitioned:
+    def partition(self, partition_input: PartitionInput) -> Partitioned:
         """A search's placement is that of its own plan, so a replay cannot differ from it."""
-        plan, account = self.plan, None
-        cautions = tuple(other_shapes(plan, problem)) if plan else ()
+        plan, summary = self.plan, None
+        warnings = tuple(other_shapes(plan, partition_input)) if plan else ()
         if self.search:
-            plan, account, cautions = self.search(problem)
-        partitioned = replay(plan, problem) if plan else problem.place(None, is_final=True)
+            plan, summary, warnings = self.search(partition_input)
+        partitioned = (
+            replay(plan, partition_input) if plan else partition_input.place(None, is_final=True)
+        )
         if self.save_plan:
-            (plan or plan_of(partitioned, problem)).save(self.save_plan)
-        return replace(partitioned, search=account, cautions=cautions)
+            (plan or plan_of(partitioned, partition_input)).save(self.save_plan)
+        return replace(partitioned, search=summary, warnings=warnings)

@@ -14,13 +14,13 @@ from core_ir.op import all_ops
 from core_ir.types import HOST
 
 
-def warnings_of(partitioned: Partitioned, roster: TargetSet) -> list[str]:
+def warnings_of(partitioned: Partitioned, target_set: TargetSet) -> list[str]:
     return [
         *_weights_as_inputs(partitioned.module),
-        *partitioned.cautions,
-        *_fallen_back(partitioned, roster),
-        *idle_targets(partitioned, roster),
-        *misspelt_ops(partitioned.module, roster),
+        *partitioned.warnings,
+        *_fallen_back(partitioned, target_set),
+        *idle_targets(partitioned, target_set),
+        *misspelt_ops(partitioned.module, target_set),
     ]
 
 
@@ -33,19 +33,19 @@ def _weights_as_inputs(module: IRModule) -> Iterator[str]:
         )
 
 
-def _fallen_back(partitioned: Partitioned, roster: TargetSet) -> Iterator[str]:
+def _fallen_back(partitioned: Partitioned, target_set: TargetSet) -> Iterator[str]:
     ops = [remark.node.op for remark in partitioned.remarks if isinstance(remark, FellBack)]
-    if ops and roster.fallback:
-        yield f"the fallback {roster.fallback.name!r} runs what the host lacks: {tally(ops)}"
+    if ops and target_set.fallback:
+        yield f"the fallback {target_set.fallback.name!r} runs what the host lacks: {tally(ops)}"
 
 
 _REASONS_SHOWN = 3
 
 
-def idle_targets(partitioned: Partitioned, roster: TargetSet) -> Iterator[str]:
+def idle_targets(partitioned: Partitioned, target_set: TargetSet) -> Iterator[str]:
     """Say why a target has no region, if it has a device or the inputs' sizes are to blame."""
     busy = {region.target for region in partitioned.module.regions}
-    for target in (target for target in roster.targets if target.name not in busy):
+    for target in (target for target in target_set.targets if target.name not in busy):
         if not target.backend.takes_symbolic_sizes and (name := _open_input(partitioned.module)):
             yield (
                 f"the target {target.name!r} got nothing. It takes only fixed sizes: fix those of"
@@ -72,8 +72,8 @@ def _why_idle(partitioned: Partitioned, target: str) -> str:
     return "the model computes nothing at run time"
 
 
-def misspelt_ops(module: IRModule, roster: TargetSet) -> Iterator[str]:
-    for target in roster.targets:
+def misspelt_ops(module: IRModule, target_set: TargetSet) -> Iterator[str]:
+    for target in target_set.targets:
         yield from _in_patterns(target)
         yield from _in_list(target, module)
 

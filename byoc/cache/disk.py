@@ -27,7 +27,7 @@ _is_enabled: ContextVar[bool] = ContextVar("cache_is_enabled", default=True)
 
 @contextlib.contextmanager
 def enabled_if(is_wanted: bool) -> Iterator[None]:
-    """Where it is not wanted, every shelf is empty and stays so."""
+    """Where it is not wanted, every cache is empty and stays so."""
     token = _is_enabled.set(is_wanted and _is_enabled.get())
     try:
         yield

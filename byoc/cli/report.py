@@ -64,8 +64,8 @@ def _placement_rows(report: Report, with_device: bool) -> Iterator[tuple[object,
         yield *where, count, len(ops[target]), tally(ops[target].values())
 
 
-def _show_search(account: SearchSummary) -> None:
-    verdict = account.verdict
+def _show_search(summary: SearchSummary) -> None:
+    verdict = summary.verdict
     rows = [
         (each.name, each.regions, f"{each.ms:.4g}", "estimated" if each.estimated else "measured")
         for each in verdict.finalists
@@ -75,8 +75,8 @@ def _show_search(account: SearchSummary) -> None:
     tie = ", the simplest of a tie" if verdict.chosen != verdict.finalists[0].name else ""
     show(
         f"\nThe search chose {verdict.chosen!r}{tie}, for threads={verdict.threads} on"
-        f" {verdict.machine}. It took {account.seconds:.1f} s: {account.measured} candidates were"
-        f" timed, {account.cached} were in the cache and {account.pruned} were pruned."
+        f" {verdict.machine}. It took {summary.seconds:.1f} s: {summary.measured} candidates were"
+        f" timed, {summary.cached} were in the cache and {summary.pruned} were pruned."
     )
-    for note in account.notes:
+    for note in summary.notes:
         show(f"Note: {note}.")

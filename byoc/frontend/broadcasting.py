@@ -1,7 +1,7 @@
 """Broadcasting along axes whose extent may well turn out to be 1.
 
-In the IR only a literal 1 stretches. That keeps kernels simple, and suits the sizes of a model's
-inputs, which nearly always equal what they meet. Other sizes get an `Expand`, which stretches any.
+In the IR only a literal 1 broadcasts. That keeps kernels simple, and suits the sizes of a model's
+inputs, which nearly always equal what they meet. Other sizes get an `Expand`, which broadcasts any.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ _BROADCASTING = frozenset(
 )
 
 
-def stretched(
+def expand_operands(
     use: Use, operands: Sequence[Value | None], input_sizes: Collection[Symbol]
 ) -> Sequence[Value | None]:
     """The operands, with an `Expand` around each that may need one."""

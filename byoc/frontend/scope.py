@@ -12,7 +12,7 @@ import numpy as np
 from onnx import FunctionProto
 from onnx.defs import OpSchema
 
-from byoc.frontend.broadcasting import stretched
+from byoc.frontend.broadcasting import expand_operands
 from byoc.frontend.control import CONTROL_READERS
 from byoc.frontend.files import Tensors
 from byoc.frontend.functions import (
@@ -262,7 +262,9 @@ class Scope:
         operands = [value for name, value in named if name not in static]
         try:
             fixed = {n: self.elements(value, n) for n, value in named if value and n in static}
-            return read(use, *stretched(use, operands, self.context.input_sizes), **attrs | fixed)
+            return read(
+                use, *expand_operands(use, operands, self.context.input_sizes), **attrs | fixed
+            )
         except UnsupportedError:
             if (read_computed := computed_reader_of(schema.name)) is None:
                 raise

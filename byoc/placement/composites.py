@@ -17,18 +17,18 @@ _RESPELLED = {"Div": "Mul", "Pow": "Mul"}
 
 
 def offer_whole_then_in_parts(
-    module: IRModule, tier: Sequence[Candidate], roster: TargetSet
+    module: IRModule, tier: Sequence[Candidate], target_set: TargetSet
 ) -> tuple[IRModule, RuleMatcher]:
     """Expand each composite op that nobody takes whole, if somebody takes a heavy or pinned part
     of it, or all its parts. Return that module, and the offer of its `main`."""
     while True:
-        offer = RuleMatcher(module.main, tier, roster.over(module.main))
+        offer = RuleMatcher(module.main, tier, target_set.over(module.main))
         if not (left := _free_composites(offer)):
             return module, offer
-        trial = _offer_in_parts(module, left, tier, roster)
+        trial = _offer_in_parts(module, left, tier, target_set)
         producers = {value: node for node in trial.function.all_nodes for value in node.outputs}
         parts = {node: _parts_in(producers, node) for node in left}
-        if not (chosen := [n for n in left if _is_wanted(n, parts[n], trial, roster)]):
+        if not (chosen := [n for n in left if _is_wanted(n, parts[n], trial, target_set)]):
             for node in left:
                 _add_reason_of_heavy_part(offer.declined[node], parts[node], trial)
             return module, offer
@@ -36,12 +36,12 @@ def offer_whole_then_in_parts(
 
 
 def _offer_in_parts(
-    module: IRModule, composites: list[Node], tier: Sequence[Candidate], roster: TargetSet
+    module: IRModule, composites: list[Node], tier: Sequence[Candidate], target_set: TargetSet
 ) -> RuleMatcher:
     """A trial in the whole graph, since a pattern may reach from a part to its neighbours."""
     while True:
         module = _expanded(module, composites)
-        trial = RuleMatcher(module.main, tier, roster.over(module.main))
+        trial = RuleMatcher(module.main, tier, target_set.over(module.main))
         if not (composites := _free_composites(trial)):
             return trial
 
@@ -88,13 +88,13 @@ def _parts_in(producers: Mapping[Value, Node], composite: Node) -> list[Node]:
     return post_order([producers[v] for v in composite.outputs if v in producers], sources)
 
 
-def _is_wanted(whole: Node, parts: list[Node], trial: RuleMatcher, roster: TargetSet) -> bool:
+def _is_wanted(whole: Node, parts: list[Node], trial: RuleMatcher, target_set: TargetSet) -> bool:
     taken = [part for part in parts if part in trial.claims]
     takers = {trial.claims[part].target for part in taken}
     is_taken_whole = len(taken) == len(parts) and len(takers) == 1
-    if is_taken_whole or (taken and roster.is_divided(whole)):
+    if is_taken_whole or (taken and target_set.is_divided(whole)):
         return True
-    return any(is_heavy(part) or roster.pins_on(part) for part in taken)
+    return any(is_heavy(part) or target_set.pins_on(part) for part in taken)
 
 
 def is_heavy(node: Node) -> bool:

@@ -28,18 +28,20 @@ class RuleMatcher:
     """The outcome of asking each candidate in turn about what the earlier ones left, in a
     function and in its bodies."""
 
-    def __init__(self, function: Function, tier: Sequence[Candidate], roster: TargetSet) -> None:
+    def __init__(
+        self, function: Function, tier: Sequence[Candidate], target_set: TargetSet
+    ) -> None:
         self.function = function
         self.claims: dict[Node, Claim] = {}
         """By each node of the match."""
         self.declined: dict[Node, dict[str, str]] = {}
         """The reason of each target that was asked about a node and did not take it."""
-        self._roster = roster
-        self._sites = device_constraints(function)
+        self._target_set = target_set
+        self._constraints = device_constraints(function)
         bodies = [b for node in function.all_nodes if node.op in (IF, WHILE) for b in node.bodies]
         self._homes = {node: home for home in (function, *bodies) for node in home.nodes}
         # A pinned node goes first, before anyone takes a neighbour that its match needs.
-        for candidate in tier if roster.pins else ():
+        for candidate in tier if target_set.pins else ():
             self._ask(candidate, pinned_only=True)
         pinned = dict(self.claims)
         for candidate in tier:
@@ -61,7 +63,7 @@ class RuleMatcher:
             nodes = claim.match.nodes
             if not all(map(self._is_free, nodes)):
                 continue
-            if pinned_only and not any(map(self._roster.pins_on, nodes)):
+            if pinned_only and not any(map(self._target_set.pins_on, nodes)):
                 continue
             if (reason := _refusal(claim)) is None:
                 self.claims.update(dict.fromkeys(nodes, claim))
@@ -82,7 +84,7 @@ class RuleMatcher:
                         yield Claim(candidate.name, rule, match)
 
     def _objection(self, node: Node, candidate: Candidate) -> str | None:
-        return self._roster.objection(node, candidate, self._sites.get(node))
+        return self._target_set.objection(node, candidate, self._constraints.get(node))
 
     def _explain(self, candidate: Candidate, refusals: dict[Node, str]) -> None:
         no_match = {

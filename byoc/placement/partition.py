@@ -23,26 +23,26 @@ class Partitioned:
     """Its `main` holds nothing but calls of regions and the executor's own ops."""
     remarks: list[Remark]
     search: SearchSummary | None = None
-    cautions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     """What the strategy warns of."""
 
 
 def partition(
-    module: IRModule, roster: TargetSet, pipeline: PassManager, apart: str | None = None
+    module: IRModule, target_set: TargetSet, pass_manager: PassManager, apart: str | None = None
 ) -> Partitioned:
     """Each node of the target `apart` gets a region of its own."""
     module = _without_adapters_origins(with_origins(module))
-    _require_pinned_nodes(module, roster)
-    devices = {name: backend.device for name, backend in roster.backends.items()}
+    _require_pinned_nodes(module, target_set)
+    devices = {name: backend.device for name, backend in target_set.backends.items()}
     _require_requested_devices(module, list(dict.fromkeys([HOST, *devices.values()])))
     while True:
         remarks: list[Remark] = []
-        placed = pipeline.run(place, module, roster, remarks.extend)
-        outlined = pipeline.run(outline, pipeline.run(merge, placed), apart)
-        if not (barred := _rejected_nodes(outlined, roster)):
-            return Partitioned(pipeline.run(plan_devices, outlined, devices), remarks)
+        placed = pass_manager.run(place, module, target_set, remarks.extend)
+        outlined = pass_manager.run(outline, pass_manager.run(merge, placed), apart)
+        if not (exclusions := _rejected_nodes(outlined, target_set)):
+            return Partitioned(pass_manager.run(plan_devices, outlined, devices), remarks)
         # From the start, so that a composite op that was broken up for nothing is whole again.
-        roster = replace(roster, barred={**roster.barred, **barred})
+        target_set = replace(target_set, exclusions={**target_set.exclusions, **exclusions})
 
 
 def with_origins(module: IRModule) -> IRModule:
@@ -83,15 +83,15 @@ def _origin_names(module: IRModule) -> set[str]:
     return {origin.node for node in module.main.all_nodes for origin in node.origins}
 
 
-def _require_pinned_nodes(module: IRModule, roster: TargetSet) -> None:
+def _require_pinned_nodes(module: IRModule, target_set: TargetSet) -> None:
     present = _origin_names(module)
-    for name in roster.pins:
+    for name in target_set.pins:
         if name not in present:
             raise OptionError(
                 f"cannot pin {name!r}: the model has no such node, or it was simplified away"
             )
     for node in module.main.all_nodes:
-        if node.op in (IF, WHILE) and (pins := roster.pins_on(node)):
+        if node.op in (IF, WHILE) and (pins := target_set.pins_on(node)):
             raise OptionError(
                 f"cannot pin {pins[0][0]!r}: the executor runs control flow. Pin the nodes in it"
             )
@@ -106,10 +106,10 @@ def _require_requested_devices(module: IRModule, present: list[str]) -> None:
             )
 
 
-def _rejected_nodes(module: IRModule, roster: TargetSet) -> Exclusions:
+def _rejected_nodes(module: IRModule, target_set: TargetSet) -> Exclusions:
     """Only the first backend to reject anything counts: the later ones' regions will change."""
-    for name, backend in roster.backends.items():
-        barred: Exclusions = {}
+    for name, backend in target_set.backends.items():
+        exclusions: Exclusions = {}
         for region in module.regions:
             if region.target != name:
                 continue
@@ -117,7 +117,9 @@ def _rejected_nodes(module: IRModule, roster: TargetSet) -> Exclusions:
                 reason = reason_of(backend.check_region(region), "check_region said no")
             if reason is not None:
                 inner = [leaf for node in region.nodes for leaf in leaves(node)]
-                barred |= {(name, n.origins): f"its region was rejected: {reason}" for n in inner}
-        if barred:
-            return barred
+                exclusions |= {
+                    (name, n.origins): f"its region was rejected: {reason}" for n in inner
+                }
+        if exclusions:
+            return exclusions
     return {}

@@ -36,21 +36,21 @@ Remark = Declined | FellBack
 
 
 def place(
-    module: IRModule, roster: TargetSet, hear: Callable[[list[Remark]], None] = lambda _: None
+    module: IRModule, target_set: TargetSet, hear: Callable[[list[Remark]], None] = lambda _: None
 ) -> IRModule:
     """Give each node a target. `hear` is told the reasons, and changes nothing."""
     declined: list[Declined] = []
     fell_back: list[FellBack] = []
-    for tier in roster.tiers:
+    for tier in target_set.tiers:
         if not any(map(is_unplaced, module.main.all_nodes)):
             break
-        module, offer = offer_whole_then_in_parts(module, tier, roster)
+        module, offer = offer_whole_then_in_parts(module, tier, target_set)
         declined += _declined(offer)
-        if tier[0] is roster.fallback:
-            fell_back = [FellBack(node) for node in offer.claims if not roster.pins_on(node)]
-        _require_pins(offer, tier, roster)
+        if tier[0] is target_set.fallback:
+            fell_back = [FellBack(node) for node in offer.claims if not target_set.pins_on(node)]
+        _require_pins(offer, tier, target_set)
         module = map_functions(module, partial(_with_claims, offer))
-    _require_all_placed(module.main, declined, roster)
+    _require_all_placed(module.main, declined, target_set)
     hear([*_not_taken_later(declined, module.main), *fell_back])
     return module
 
@@ -91,12 +91,12 @@ def _fused(rule: Rule, match: Match) -> Node:
     return Node(FUSED, inputs, match.root.outputs, {"rule": rule.name}, body.origins, (body,))
 
 
-def _require_pins(offer: RuleMatcher, tier: tuple[Candidate, ...], roster: TargetSet) -> None:
+def _require_pins(offer: RuleMatcher, tier: tuple[Candidate, ...], target_set: TargetSet) -> None:
     """Fail once a pinned node's target has had its last chance."""
-    tiers = roster.tiers
+    tiers = target_set.tiers
     later = {candidate.name for rest in tiers[tiers.index(tier) + 1 :] for candidate in rest}
     for node in offer.free_nodes():
-        for name, target in roster.pins_on(node):
+        for name, target in target_set.pins_on(node):
             if target in offer.declined[node] and target not in later:
                 origin = next(origin for origin in node.origins if origin.node == name)
                 reason = offer.declined[node][target] + offered_as(node, origin.op)
@@ -108,13 +108,13 @@ def offered_as(node: Node, onnx_op: str) -> str:
     return "" if node.op.rpartition("::")[2] == onnx_op else f" (offered as {node.op})"
 
 
-def _require_all_placed(main: Function, declined: list[Declined], roster: TargetSet) -> None:
+def _require_all_placed(main: Function, declined: list[Declined], target_set: TargetSet) -> None:
     unplaced: dict[str, list[Node]] = {}
     for node in filter(is_unplaced, main.all_nodes):
         unplaced.setdefault(node.op, []).append(node)
     if not unplaced:
         return
-    and_no_fallback = "" if roster.fallback else f", and {roster.no_fallback}"
+    and_no_fallback = "" if target_set.fallback else f", and {target_set.no_fallback}"
     lines = [f"no backend takes these ops{and_no_fallback}"]
     for op, nodes in unplaced.items():
         first = nodes[0]

@@ -42,7 +42,7 @@ class TargetSet:
     no_fallback: str = "there is no fallback"
     """Why `fallback` is None, if it is."""
     pins: Mapping[str, str] = field(default_factory=dict)
-    barred: Exclusions = field(default_factory=dict)
+    exclusions: Exclusions = field(default_factory=dict)
     assigned: Assignment | None = None
     """Without it, each target is offered whatever the earlier ones left."""
 
@@ -69,16 +69,16 @@ class TargetSet:
         first, (as_host, *as_fallback) = candidates[: len(listed)], candidates[len(listed) :]
         if as_host.backend.host_runtime is None:
             raise OptionError(f"the backend {as_host.name!r} cannot be the host")
-        roster = cls(
+        target_set = cls(
             tuple(first), as_host, next(iter(as_fallback), None), no_fallback, dict(pins or {})
         )
-        for node, target in roster.pins.items():
-            if not roster.has(target):
+        for node, target in target_set.pins.items():
+            if not target_set.has(target):
                 raise OptionError(
                     f"cannot pin {node!r} to {target!r}, which is not in this build. "
-                    f"It has: {', '.join(roster.backends)}."
+                    f"It has: {', '.join(target_set.backends)}."
                 )
-        return roster
+        return target_set
 
     @property
     def host_runtime(self) -> str:
@@ -103,7 +103,7 @@ class TargetSet:
         return [(o.node, self.pins[o.node]) for o in node.origins if o.node in self.pins]
 
     def objection(
-        self, node: Node, candidate: Candidate, site: DeviceConstraint | None
+        self, node: Node, candidate: Candidate, constraint: DeviceConstraint | None
     ) -> str | None:
         """Why the candidate's rules are not even asked about this node."""
         for _, target in self.pins_on(node):
@@ -111,20 +111,20 @@ class TargetSet:
                 return f"pinned to {target}"
         if not candidate.target.allows(node.op):
             return "left out by ops="
-        is_elsewhere = site and site.device != candidate.backend.device
-        if site and is_elsewhere and (site.binds_host or candidate is not self.host):
-            return site.reason
+        is_elsewhere = constraint and constraint.device != candidate.backend.device
+        if constraint and is_elsewhere and (constraint.binds_host or candidate is not self.host):
+            return constraint.reason
         if not candidate.backend.takes_symbolic_sizes and node.sizes:
             return f"it depends on the size {node.sizes[0].text}, and only fixed sizes are taken"
-        if reason := self.barred.get((candidate.name, node.origins)):
+        if reason := self.exclusions.get((candidate.name, node.origins)):
             return reason
-        is_forced = self.pins_on(node) or (site and site.binds_host)
+        is_forced = self.pins_on(node) or (constraint and constraint.binds_host)
         if self.assigned and candidate in self.targets and not is_forced:
             return self.assigned.objection(node, candidate.name)
         return None
 
     def over(self, function: Function) -> TargetSet:
-        """The roster with which this function's nodes are offered."""
+        """The targets with which this function's nodes are offered."""
         return replace(self, assigned=self.assigned.over(function)) if self.assigned else self
 
     def is_divided(self, node: Node) -> bool:

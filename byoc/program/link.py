@@ -30,9 +30,9 @@ def choose_executor(module: IRModule, executor: str) -> str:
     if executor == "auto":
         return "vm" if obstacle else "graph"
     if obstacle and executor not in DYNAMIC_EXECUTORS:
-        barred, also = ("loop", ", like exported C,") if executor == "aot" else ("control flow", "")
+        lacks, also = ("loop", ", like exported C,") if executor == "aot" else ("control flow", "")
         raise UnsupportedError(
-            f"the {executor} executor{also} needs static shapes and no {barred}, but {obstacle}."
+            f"the {executor} executor{also} needs static shapes and no {lacks}, but {obstacle}."
             " The vm executor can run the model as it is"
         )
     return executor

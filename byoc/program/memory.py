@@ -1,4 +1,4 @@
-"""Finding memory for the registers that live within one stretch: views, in place, or scratch."""
+"""Bufferisation: registers that live within one basic block become views, in place, or scratch."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -84,9 +84,9 @@ class _Sharing:
                 instructions.append(replace(part, bodies=tuple(map(self.body, part.bodies))))
             else:
                 self._make_scratch([position for position in _named(part) if users[position] == 1])
-                stretch = list(self._without_copies(part))
-                self._update_in_place(stretch)
-                instructions += stretch
+                basic_block = list(self._without_copies(part))
+                self._update_in_place(basic_block)
+                instructions += basic_block
         return replace(body, instructions=tuple(instructions))
 
     def _make_scratch(self, positions: Sequence[int]) -> None:
@@ -97,8 +97,8 @@ class _Sharing:
                     old.dtype, old.shape, alignment=alignment, device=old.device
                 )
 
-    def _without_copies(self, stretch: Sequence[Straight]) -> Iterator[Straight]:
-        for instruction in stretch:
+    def _without_copies(self, basic_block: Sequence[Straight]) -> Iterator[Straight]:
+        for instruction in basic_block:
             for written in buffers_of(instruction):
                 read = self._hints.copies_of.pop(written, None)
                 if read is not None and self._can_share(written, read):
@@ -107,10 +107,10 @@ class _Sharing:
             else:
                 yield instruction
 
-    def _update_in_place(self, stretch: Sequence[Straight]) -> None:
-        spans = lifetimes(map(self._root, buffers_of(each)) for each in stretch)
+    def _update_in_place(self, basic_block: Sequence[Straight]) -> None:
+        spans = lifetimes(map(self._root, buffers_of(each)) for each in basic_block)
         ends = {position: last for position, (_, last) in spans.items()}
-        for step, instruction in enumerate(stretch):
+        for step, instruction in enumerate(basic_block):
             buffers = buffers_of(instruction)
             for written in buffers:
                 allowed = Counter(map(self._root, self._hints.may_overwrite.pop(written, ())))
@@ -120,7 +120,7 @@ class _Sharing:
                         self._make_view(written, root)
                         ends[root] = ends[written]
                         break
-        for position in _named(stretch):  # a view's base may since have become a view
+        for position in _named(basic_block):  # a view's base may since have become a view
             if isinstance(buffer := self.buffers[position], View):
                 self.buffers[position] = replace(buffer, base=self._root(position))
 
@@ -153,5 +153,5 @@ def root_of(buffers: Sequence[Buffer], position: int) -> int:
     return position
 
 
-def _named(stretch: Sequence[Straight]) -> list[int]:
-    return list(dict.fromkeys(i for instruction in stretch for i in buffers_of(instruction)))
+def _named(basic_block: Sequence[Straight]) -> list[int]:
+    return list(dict.fromkeys(i for instruction in basic_block for i in buffers_of(instruction)))

@@ -64,7 +64,7 @@ class Workload:
 
     def simplified(self, build: Build) -> IRModule:
         """What `build.read` would give."""
-        return build.simplified(build.pipeline.step("import", lambda: self.module))
+        return build.simplified(build.pass_manager.step("import", lambda: self.module))
 
     @property
     def types(self) -> dict[str, TensorType]:

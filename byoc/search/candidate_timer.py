@@ -73,7 +73,9 @@ class CandidateTimer:
         try:
             model = self._load(artifact)
         except ByocError as error:  # hardware that shares the host's memory has no device to ask
-            on_host = (r for r in regions if build.roster.backends[str(r.target)].device == HOST)
+            on_host = (
+                r for r in regions if build.target_set.backends[str(r.target)].device == HOST
+            )
             if not (able := {str(r.target) for r in on_host if _estimate(build, r) is not None}):
                 raise
             self._estimate_in_part(partitioned, build, able, str(error))
@@ -111,9 +113,9 @@ class CandidateTimer:
         setup = self._setup
         present = {origin.node for node in module.main.all_nodes for origin in node.origins}
         pins = {name: target for name, target in setup.pins.items() if name in present}
-        roster = TargetSet.of(setup.targets, setup.host, setup.fallback, pins)
-        roster = replace(roster, barred=setup.barred, assigned=Assignment(targets))
-        return Build(roster, executor=setup.executor, strict=True, cache=setup.cache)
+        target_set = TargetSet.of(setup.targets, setup.host, setup.fallback, pins)
+        target_set = replace(target_set, exclusions=setup.exclusions, assigned=Assignment(targets))
+        return Build(target_set, executor=setup.executor, strict=True, cache=setup.cache)
 
     def _load(self, artifact: Artifact) -> Model:
         return self._cleanup.enter_context(self._setup.loading.narrowed_to(artifact).load(artifact))
@@ -128,7 +130,7 @@ class CandidateTimer:
         self._runs.append((model, feeds))
 
     def _why_absent(self, build: Build, target: str) -> str | None:
-        if (name := build.roster.backends[target].device) == HOST:
+        if (name := build.target_set.backends[target].device) == HOST:
             return None
         try:
             hardware_of(name, self._setup.loading.devices)
@@ -159,7 +161,7 @@ class CandidateTimer:
 
 def _estimate(build: Build, region: Function) -> float | None:
     with blaming(str(region.target), f"estimating the region {region.name}"):
-        seconds = build.roster.backends[str(region.target)].estimate(region)
+        seconds = build.target_set.backends[str(region.target)].estimate(region)
         if seconds is not None and not 0 <= seconds < math.inf:
             raise PluginError(f"an estimate is a number of seconds or None, not {seconds!r}")
     return None if seconds is None else float(seconds)

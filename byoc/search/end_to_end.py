@@ -31,11 +31,11 @@ class Placement:
 
 class EndToEndComparison:
     def __init__(
-        self, problem: PartitionInput, bench: Measurer, feeds: Mapping[str, Array] | None
+        self, partition_input: PartitionInput, bench: Measurer, feeds: Mapping[str, Array] | None
     ) -> None:
-        self._problem, self._roster = problem, problem.roster
+        self._partition_input, self._target_set = partition_input, partition_input.target_set
         self._bench, self._feeds = bench, feeds
-        self._names = node_names(problem.module)
+        self._names = node_names(partition_input.module)
         self.placements: list[Placement] = []
         self.costs: dict[Placement, Cost] = {}
         self.dropped: dict[str, Dropped] = {}
@@ -43,17 +43,17 @@ class EndToEndComparison:
 
     def add(self, name: str, targets: Mapping[str, str]) -> Placement | None:
         """Nodes that are left out go to the host. None if it is impossible, or is not new."""
-        host = self._roster.host.name
+        host = self._target_set.host.name
         for _ in range(_SETTLING_ROUNDS):
             targets = {node: targets.get(node, host) for node in self._names}
             if any(targets == other.targets for other in self.placements):
                 return None
             try:
-                partitioned = self._problem.place(Assignment(targets))
+                partitioned = self._partition_input.place(Assignment(targets))
             except (OptionError, UnsupportedError) as error:
                 self.dropped[name] = Dropped("declined", " ".join(str(error).split()))
                 return None
-            if (found := targets | targets_in(partitioned, self._roster)) == targets:
+            if (found := targets | targets_in(partitioned, self._target_set)) == targets:
                 self.placements.append(Placement(name, targets, partitioned))
                 return self.placements[-1]
             targets = found
@@ -63,7 +63,7 @@ class EndToEndComparison:
     def race(self, placements: Sequence[Placement]) -> Placement | None:
         """Time them by turns. Of those that tie with the quickest, the simplest wins."""
         entries = tuple(Entry(placement.targets) for placement in placements)
-        trial = Trial(self._problem.module, entries, is_whole=True, feeds=self._feeds)
+        trial = Trial(self._partition_input.module, entries, is_whole=True, feeds=self._feeds)
         (outcomes,) = self._bench.outcomes([trial], "Timing whole models")
         times = {}
         for placement, outcome in zip(placements, outcomes, strict=True):
@@ -97,5 +97,5 @@ class EndToEndComparison:
         return [placement for placement, cost in self.costs.items() if cost.seconds <= limit]
 
     def _complexity(self, placement: Placement) -> tuple[int, int]:
-        others = set(placement.targets.values()) - {self._roster.host.name}
+        others = set(placement.targets.values()) - {self._target_set.host.name}
         return len(others), len(placement.partitioned.module.regions)

@@ -34,13 +34,13 @@ class Explorer:
     def __init__(
         self,
         pieces: Pieces,
-        roster: TargetSet,
+        target_set: TargetSet,
         bench: Measurer,
         targets: Sequence[str],
         weights: int,
     ) -> None:
-        self._pieces, self._roster, self._bench = pieces, roster, bench
-        self._host = roster.host.name
+        self._pieces, self._target_set, self._bench = pieces, target_set, bench
+        self._host = target_set.host.name
         self._targets = list(dict.fromkeys([self._host, *targets]))
         self._cold_bytes = _cold_bytes(weights)
         self._costs: dict[tuple[Piece, str], Cost] = {}
@@ -59,7 +59,7 @@ class Explorer:
         A call costs more alone than among others, so a second cover counts calls as free.
         """
         pieces, self._deadline = self._pieces, time.monotonic() + budget
-        self._small = [*pieces.groups, *pieces.matches(self._roster), *pieces.units]
+        self._small = [*pieces.groups, *pieces.matches(self._target_set), *pieces.units]
         self._time_everywhere(self._small, "Timing matches")
         runs = self._joined(fine := self._cover(self._less_calls()))
         self._time_everywhere(blocks := pieces.blocks(), "Timing blocks")
@@ -145,7 +145,7 @@ class Explorer:
         edges, inner = self._edges(), self._less_calls()
 
         def is_hopeless(piece: Piece, target: str) -> bool:
-            if target == self._host or self._roster.backends[target].device != HOST:
+            if target == self._host or self._target_set.backends[target].device != HOST:
                 return False
             own = cheapest_cover(piece, (edge for edge in inner if edge.target == target))
             best = cheapest_cover(piece, edges)
@@ -158,10 +158,12 @@ class Explorer:
         return Trial(self._pieces.model(piece), entries, cold_bytes=self._cold_bytes)
 
     def _entry(self, piece: Piece, target: str) -> Entry:
-        roster = self._roster
-        barred = {o.node for name, origins in roster.barred if name == target for o in origins}
+        target_set = self._target_set
+        excluded = {
+            o.node for name, origins in target_set.exclusions if name == target for o in origins
+        }
         targets = {
-            name: roster.pins.get(name, self._host if name in barred else target)
+            name: target_set.pins.get(name, self._host if name in excluded else target)
             for name in self._pieces.names(piece)
         }
         return Entry(targets, None if target == self._host else target)

@@ -39,7 +39,9 @@ def keys_of(trial: Trial, setup: Setup, where: object, code: Mapping[str, object
     main = trial.module.main
     origins = (origin.node for function in main.with_bodies() for origin in function.origins)
     numbers = {name: number for number, name in enumerate(dict.fromkeys(origins))}
-    barred = [(t, numbers[o.node]) for t, some in setup.barred for o in some if o.node in numbers]
+    excluded = [
+        (t, numbers[o.node]) for t, some in setup.exclusions for o in some if o.node in numbers
+    ]
     always = {target.name for target in (setup.host, setup.fallback) if target}
 
     def placement(entry: Entry) -> list[object]:
@@ -51,7 +53,7 @@ def keys_of(trial: Trial, setup: Setup, where: object, code: Mapping[str, object
     shared = [
         structure_digest(main, _describe, lambda origin: (numbers[origin.node], origin.op)),
         [(size.name, setup.sizes.get(size)) for size in main.sizes],
-        sorted(barred),
+        sorted(excluded),
         trial.feeds and [array_digest(array) for array in trial.feeds.values()],
         trial.is_whole and list(map(placement, trial.entries)),
         (trial.cold_bytes, setup.executor, setup.loading, where),

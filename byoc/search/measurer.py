@@ -43,9 +43,14 @@ class _PendingTrial:
 
 
 class Measurer:
-    def __init__(self, setup: Setup, roster: TargetSet, search: Search, strict: bool) -> None:
-        self._setup, self._roster, self._search, self._strict = setup, roster, search, strict
-        self._plugins = LocalPlugins.of(roster.backends)
+    def __init__(self, setup: Setup, target_set: TargetSet, search: Search, strict: bool) -> None:
+        self._setup, self._target_set, self._search, self._strict = (
+            setup,
+            target_set,
+            search,
+            strict,
+        )
+        self._plugins = LocalPlugins.of(target_set.backends)
         self._known: dict[str, Outcome] = {}
         self.store = MeasurementStore(
             cache_folder() / "measurements.sqlite" if setup.cache else None
@@ -87,7 +92,7 @@ class Measurer:
     @cached_property
     def _code(self) -> dict[str, object]:
         """For each backend, what stands for its code, its options and its device's hardware."""
-        backends = self._roster.backends
+        backends = self._target_set.backends
         devices = sorted({backend.device for backend in backends.values()} - {HOST})
         task = partial(survey, devices, self._setup.loading.devices)
         jobs = [_PendingTrial(task, dict(enumerate(devices)))] if devices else []

@@ -50,9 +50,11 @@ class Pieces:
     def of(self, origins: Iterable[Origin]) -> Piece:
         return union(self._unit_of.get(origin.node, 0) for origin in origins) & self.whole
 
-    def matches(self, roster: TargetSet) -> list[Piece]:
+    def matches(self, target_set: TargetSet) -> list[Piece]:
         """What each target's rules take when it is the only one."""
-        offers = (offer_whole_then_in_parts(self._module, [t], roster)[1] for t in roster.targets)
+        offers = (
+            offer_whole_then_in_parts(self._module, [t], target_set)[1] for t in target_set.targets
+        )
         found = (claim.match.nodes for offer in offers for claim in offer.claims.values())
         return self._distinct(self.of(o for n in nodes for o in n.origins) for nodes in found)
 

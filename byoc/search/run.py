@@ -1,4 +1,4 @@
-"""The search from end to end: from a module to a plan, and an account of how it was found."""
+"""The search from end to end: from a module to a plan, and a summary of how it was found."""
 
 from __future__ import annotations
 
@@ -32,44 +32,44 @@ from json_runtime.plugin.discovery import DEVICES
 _FAILURES_SHOWN = 5
 
 
-def find_plan(problem: PartitionInput, search: Search) -> SearchResult:
+def find_plan(partition_input: PartitionInput, search: Search) -> SearchResult:
     """Time candidate placements of a model, and return the plan of the fastest."""
-    start, roster, module = time.monotonic(), problem.roster, problem.module
-    greedy = problem.place(None)  # raises what any build would
+    start, target_set, module = time.monotonic(), partition_input.target_set, partition_input.module
+    greedy = partition_input.place(None)  # raises what any build would
     feeds, sizes = sample_of(module, search.inputs)
     setup = Setup(
-        targets=tuple(candidate.target for candidate in roster.targets),
-        host=roster.host.target,
-        fallback=roster.fallback.target if roster.fallback else None,
-        pins=roster.pins,
-        barred=roster.barred,
-        executor="auto" if problem.executor == "debug" else problem.executor,
-        loading=_checked(LoadOptions.of(search.threads, search.devices), roster),
+        targets=tuple(candidate.target for candidate in target_set.targets),
+        host=target_set.host.target,
+        fallback=target_set.fallback.target if target_set.fallback else None,
+        pins=target_set.pins,
+        exclusions=target_set.exclusions,
+        executor="auto" if partition_input.executor == "debug" else partition_input.executor,
+        loading=_checked(LoadOptions.of(search.threads, search.devices), target_set),
         sizes=sizes,
         cache=is_enabled(),
     )
     pieces = Pieces(module, sizes)
-    with closing(Measurer(setup, roster, search, problem.strict)) as bench:
-        finals = EndToEndComparison(problem, bench, feeds)
+    with closing(Measurer(setup, target_set, search, partition_input.strict)) as bench:
+        finals = EndToEndComparison(partition_input, bench, feeds)
         names = node_names(module)
-        for target in dict.fromkeys(c.name for c in (roster.host, *roster.targets)):
+        for target in dict.fromkeys(c.name for c in (target_set.host, *target_set.targets)):
             finals.add(_alone(target), dict.fromkeys(names, target))
-        finals.add("greedy", targets_in(greedy, roster))
+        finals.add("greedy", targets_in(greedy, target_set))
         best = finals.race(finals.placements)
         weights = sum(constant.data.nbytes for constant in module.constants.values())
-        explorer = Explorer(pieces, roster, bench, _present(roster, finals), weights)
-        if _present(roster, finals):
+        explorer = Explorer(pieces, target_set, bench, _present(target_set, finals), weights)
+        if _present(target_set, finals):
             regions = [r for p in finals.placements for r in p.partitioned.module.regions]
             large = [(pieces.of(region.origins), str(region.target)) for region in regions]
             base, covers = best.targets if best else {}, explorer.best_covers(large, search.budget)
             if mixed := [p for name, c in covers.items() if (p := finals.add(name, base | c))]:
                 best = finals.challenge(mixed)
     if best is None:
-        _give_up(finals, greedy, roster, has_inputs=bool(feeds))
+        _give_up(finals, greedy, target_set, has_inputs=bool(feeds))
     verdict = SearchOutcome(
         bench.machine[0], search.threads or bench.machine[1], best.name, finals.finalists()
     )
-    account = SearchSummary(
+    summary = SearchSummary(
         verdict=verdict,
         seconds=round(time.monotonic() - start, 2),
         measured=bench.measured,
@@ -77,25 +77,25 @@ def find_plan(problem: PartitionInput, search: Search) -> SearchResult:
         pruned=explorer.pruned,
         notes=tuple(_notes(search, pieces, finals)),
     )
-    plan = problem.plan(_parts(best, explorer), verdict)
-    return plan, account, tuple(_warnings(best, finals, explorer, bench))
+    plan = partition_input.plan(_parts(best, explorer), verdict)
+    return plan, summary, tuple(_warnings(best, finals, explorer, bench))
 
 
 def _give_up(
-    finals: EndToEndComparison, greedy: Partitioned, roster: TargetSet, has_inputs: bool
+    finals: EndToEndComparison, greedy: Partitioned, target_set: TargetSet, has_inputs: bool
 ) -> NoReturn:
     """A codegen that failed in the worker is made to fail here, where the build can recover."""
     if any(why.kind == "uncompiled" for why in finals.dropped.values()):
-        for name, regions in by_target(greedy.module, roster).items():
-            checked_codegen(roster.backends[name], regions)
+        for name, regions in by_target(greedy.module, target_set).items():
+            checked_codegen(target_set.backends[name], regions)
     reasons = "".join(f"\n  {name}: {why.reason}" for name, why in finals.dropped.items())
     hint = "" if has_inputs else f"\nIf it needs real inputs, use {HOW_TO_GIVE_INPUTS}"
     raise UnsupportedError(f"the search could run no placement of the model:{reasons}{hint}")
 
 
-def _checked(loading: LoadOptions, roster: TargetSet) -> LoadOptions:
+def _checked(loading: LoadOptions, target_set: TargetSet) -> LoadOptions:
     """Or a device with a wrong option would seem to be absent."""
-    present = {backend.device for backend in roster.backends.values()} - {HOST}
+    present = {backend.device for backend in target_set.backends.values()} - {HOST}
     for name, options in loading.devices.items():
         if name not in present:
             raise OptionError(f"there are options for the device {name!r}, which no target has")
@@ -107,10 +107,10 @@ def _alone(target: str) -> str:
     return f"{target} alone"
 
 
-def _present(roster: TargetSet, finals: EndToEndComparison) -> list[str]:
+def _present(target_set: TargetSet, finals: EndToEndComparison) -> list[str]:
     """The targets that can be timed or estimated."""
     absent = {name for name, why in finals.dropped.items() if why.kind == "absent"}
-    return [target.name for target in roster.targets if _alone(target.name) not in absent]
+    return [target.name for target in target_set.targets if _alone(target.name) not in absent]
 
 
 def _parts(best: Placement, explorer: Explorer) -> list[Part]:

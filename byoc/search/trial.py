@@ -22,7 +22,7 @@ class Setup:
     host: Target
     fallback: Target | None
     pins: Mapping[str, str]
-    barred: Exclusions
+    exclusions: Exclusions
     executor: str
     loading: LoadOptions
     sizes: Mapping[Symbol, int]

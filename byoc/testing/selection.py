@@ -34,8 +34,8 @@ class Selection:
     """Why the backend left the graphs that it left."""
 
 
-def subjects_of(roster: TargetSet, sizes: Sequence[int]) -> list[Subject]:
-    (candidate,) = roster.targets
+def subjects_of(target_set: TargetSet, sizes: Sequence[int]) -> list[Subject]:
+    (candidate,) = target_set.targets
     subjects = []
     for rule in candidate.rules:
         if isinstance(rule, Rule):
@@ -46,13 +46,13 @@ def subjects_of(roster: TargetSet, sizes: Sequence[int]) -> list[Subject]:
     return subjects
 
 
-def select(subject: Subject, roster: TargetSet, count: int, seed: int) -> Selection:
+def select(subject: Subject, target_set: TargetSet, count: int, seed: int) -> Selection:
     if isinstance(subject.rule, EachOp) and subject.name in SIZED_OPS:
-        return _select_sized(subject, roster)
+        return _select_sized(subject, target_set)
     claimed: list[tuple[Choices, set[Feature]]] = []
     reasons: Counter[str] = Counter()
     for recipe, function in _drawn(subject, count * _DRAWN_PER_CASE[type(subject.rule)], seed):
-        match _claim_on(function, subject, roster):
+        match _claim_on(function, subject, target_set):
             case int(taken):
                 claimed.append((recipe.choices, _features(recipe, function, taken)))
             case str(reason):
@@ -62,11 +62,11 @@ def select(subject: Subject, roster: TargetSet, count: int, seed: int) -> Select
     return Selection(_most_different(subject, claimed, count), reasons)
 
 
-def _select_sized(subject: Subject, roster: TargetSet) -> Selection:
+def _select_sized(subject: Subject, target_set: TargetSet) -> Selection:
     case = sized_case(subject)
     main = case.module.main
     alone = replace(main, nodes=tuple(node for node in main.nodes if node.op == subject.name))
-    claim = _claim_on(alone, subject, roster)
+    claim = _claim_on(alone, subject, target_set)
     return (
         Selection([], Counter([claim])) if isinstance(claim, str) else Selection([case], Counter())
     )
@@ -86,10 +86,10 @@ def _drawn(subject: Subject, attempts: int, seed: int) -> Iterator[tuple[Recipe,
             yield recipe, function
 
 
-def _claim_on(function: Function, subject: Subject, roster: TargetSet) -> int | str:
+def _claim_on(function: Function, subject: Subject, target_set: TargetSet) -> int | str:
     """How many nodes the subject's rule takes or, if it takes none, why."""
     try:
-        offer = RuleMatcher(function, roster.targets, roster)
+        offer = RuleMatcher(function, target_set.targets, target_set)
     except PluginError:  # a check that raises is a fault, which the build will meet and shrink
         return len(function.nodes)
     if taken := sum(claim.rule is subject.rule for claim in offer.claims.values()):

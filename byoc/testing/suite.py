@@ -164,17 +164,17 @@ class _Plan:
     def __init__(self, suite: type[BackendSuite]) -> None:
         self.target = Target.of(suite.target)
         self._suite = suite
-        self._roster = TargetSet.of([self.target], suite.host)
-        self.backend = self._roster.targets[0].backend
+        self._target_set = TargetSet.of([self.target], suite.host)
+        self.backend = self._target_set.targets[0].backend
         self._selections: dict[Subject, Selection] = {}
-        self.subjects = subjects_of(self._roster, suite.sizes)
+        self.subjects = subjects_of(self._target_set, suite.sizes)
 
     def selection(self, subject: Subject) -> Selection:
         if subject not in self._selections:
             suite = self._suite
             is_thorough = isinstance(subject.rule, Rule) or subject.name in _PRODUCTS
             count = suite.cases_per_rule if is_thorough else suite.cases_per_op
-            self._selections[subject] = select(subject, self._roster, count, suite.seed)
+            self._selections[subject] = select(subject, self._target_set, count, suite.seed)
         return self._selections[subject]
 
     def sample(self, layout: Layout = Layout.ALONE) -> list[Case]:

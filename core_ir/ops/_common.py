@@ -71,7 +71,7 @@ def require_channels(x: Typed) -> None:
     require(x.rank >= 2, f"expected a batch and channels, not {x.type}")
 
 
-def require_stretches(x: Typed, shape: Shape, what: str) -> None:
+def require_broadcasts_to(x: Typed, shape: Shape, what: str) -> None:
     """`x` broadcasts to `shape`, and leaves it as it is."""
     require(x.rank <= len(shape), f"{what} is {x.type}, which does not fit {list(shape)}")
     for dim, target in zip(reversed(x.shape), reversed(shape), strict=False):

@@ -94,11 +94,11 @@ class Layer:
             in_x, in_w = indices(*inner)
             weight = self.w[in_w].cast(_SUM)
             if self.w_zero is not None:
-                weight -= self.w_zero.stretched([channel]).cast(_SUM)
+                weight -= self.w_zero.broadcast_at([channel]).cast(_SUM)
             return self.x.steps(in_x) * weight
 
         total = reduce("add", extents, term)
-        multiplier = self.w_scale.stretched([channel]) * (self.x.scale / self.y.scale)
+        multiplier = self.w_scale.broadcast_at([channel]) * (self.x.scale / self.y.scale)
         if self.bias is not None and self.bias.dtype == _SUM:
             total += self.bias[channel]
         steps = total.cast(_FLOAT) * multiplier

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from core_ir.builder import Builder
 from core_ir.dim import Dim, maximum
 from core_ir.graph import Value
-from core_ir.ops._common import converted, require, require_stretches, reshaped
+from core_ir.ops._common import converted, require, require_broadcasts_to, reshaped
 from core_ir.ops._parts import counting, integer, split_heads, widened_float
 from core_ir.ops.attention import masked, scaled_scores
 from core_ir.shapes import same
@@ -115,7 +115,7 @@ def _additive(b: Builder, mask: Value, shape: Shape, dtype: DType, may_be_short:
     if may_be_short and (missing := maximum(shape[3] - mask.shape[-1], 0)) != 0:
         mask = b.add("Pad", mask, pads=(*[0] * (2 * mask.rank - 1), missing), value=-math.inf)
         mask = reshaped(b, mask, (*mask.shape[:-1], shape[3]))
-    require_stretches(mask, shape, "the mask")
+    require_broadcasts_to(mask, shape, "the mask")
     return mask
 
 

@@ -11,9 +11,9 @@ from core_ir.ops._common import (
     converted,
     float_type,
     formula,
+    require_broadcasts_to,
     require_choice,
     require_kind,
-    require_stretches,
     wide_type,
 )
 from core_ir.spelling import Results, Use, reads
@@ -54,7 +54,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 @primitive("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     """`slope * x` below 0, else `x`."""
-    require_stretches(slope, x.shape, "the slope")
+    require_broadcasts_to(slope, x.shape, "the slope")
     return pointwise(lambda e, s: select(e < 0, e * s, e), x, slope)
 
 

@@ -8,8 +8,8 @@ from core_ir.ops._common import (
     converted,
     require,
     require_at_most,
+    require_broadcasts_to,
     require_kind,
-    require_stretches,
     reshaped,
     wide_type,
 )
@@ -60,7 +60,7 @@ def scaled_scores(builder: Builder, q: Value, k: Value, scale: float) -> Value:
 def masked(builder: Builder, scores: Value, mask: Value | None) -> Value:
     if mask is None:
         return scores
-    require_stretches(mask, scores.shape, "the mask")
+    require_broadcasts_to(mask, scores.shape, "the mask")
     return builder.add("Add", scores, converted(builder, mask, scores.dtype))
 
 
@@ -96,7 +96,7 @@ def rotary_embedding(
         require(rows.rank == 3, f"expected angles by batch, position and pair, not {rows.type}")
         same(rows.shape[2], width // 2, "the numbers of angles and of pairs")
         rows = builder.add("Unsqueeze", widened_float(builder, rows), axes=(5 - x.rank,))
-        require_stretches(rows, (*outer, width // 2), "the angles")
+        require_broadcasts_to(rows, (*outer, width // 2), "the angles")
         return rows
 
     cos, sin = for_each_pair(cos), for_each_pair(sin)

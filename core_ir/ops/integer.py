@@ -8,7 +8,7 @@ from core_ir.dim import Dim
 from core_ir.expr import Expr, apply, as_expr, select
 from core_ir.graph import Constant, Value
 from core_ir.op import primitive
-from core_ir.ops._common import require, require_stretches
+from core_ir.ops._common import require, require_broadcasts_to
 from core_ir.ops._window import (
     Slide,
     convolution_window,
@@ -113,12 +113,12 @@ def _require_bytes(*pairs: tuple[Tensor, Tensor | None]) -> None:
 
 def _require_fit(zero: Tensor | None, shape: Shape) -> None:
     if zero is not None:
-        require_stretches(zero, shape, "the zero point")
+        require_broadcasts_to(zero, shape, "the zero point")
 
 
 def _above(element: Expr, zero: Tensor | None, index: Shape) -> Expr:
     wide = element.cast(_SUM)
-    return wide if zero is None else wide - zero.stretched(index).cast(_SUM)
+    return wide if zero is None else wide - zero.broadcast_at(index).cast(_SUM)
 
 
 def _padded(x: Tensor, window: list[Slide], fill: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def _padded(x: Tensor, window: list[Slide], fill: Tensor) -> Tensor:
         at = [i - slide.before for i, slide in zip(place, window, strict=True)]
         value = x.read((n, c, *at), outside=0)
         for i, slide in zip(map(as_expr, at), window, strict=True):
-            value = select((i >= 0) & (i < slide.size), value, fill.stretched((0,)))
+            value = select((i >= 0) & (i < slide.size), value, fill.broadcast_at((0,)))
         return value
 
     return compute((*x.shape[:2], *(s.before + s.size + s.after for s in window)), element)

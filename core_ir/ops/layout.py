@@ -18,7 +18,7 @@ from core_ir.ops._common import (
     require_length,
     reshaped,
 )
-from core_ir.shapes import broadcast, normal_axis, require_stretch, same
+from core_ir.shapes import broadcast, normal_axis, require_extent_broadcasts, same
 from core_ir.spelling import Results, Use, reads, writes
 from core_ir.types import Shape, require_rank
 
@@ -118,7 +118,7 @@ def _read_transpose(use: Use, x: Value, *, perm: Sequence[int] = ()) -> Results:
 
 @primitive("Expand")
 def expand(x: Tensor, *, shape: tuple[Dim, ...]) -> Tensor:
-    """Broadcast `x` to `shape`. Here alone, a symbolic extent stretches if it turns out to be 1."""
+    """Broadcast `x` to `shape`. Here alone, a symbolic extent broadcasts if it proves to be 1."""
     require(x.rank <= len(shape), f"the input is {x.type}, which does not fit {list(shape)}")
     first = len(shape) - x.rank
 
@@ -129,7 +129,7 @@ def expand(x: Tensor, *, shape: tuple[Dim, ...]) -> Tensor:
 
 
 def _source_index(index: Dim, extent: Dim, target: Dim) -> Dim:
-    require_stretch(extent, target, "an extent of the input and the one that it meets")
+    require_extent_broadcasts(extent, target, "an extent of the input and the one that it meets")
     if extent != 1 and (extent == target or isinstance(extent, int)):
         return index
     return 0 if proves_at_most(extent, 1) else minimum(index, extent - 1)

@@ -16,8 +16,8 @@ from core_ir.op import composite, primitive
 from core_ir.ops._common import (
     converted,
     require,
+    require_broadcasts_to,
     require_kind,
-    require_stretches,
     reshaped,
     wide_type,
 )
@@ -95,7 +95,7 @@ def gemm(
 
     result = scaled(builder.add("MatMul", factor(a, transA), factor(b, transB)), alpha)
     if c is not None and beta != 0:
-        require_stretches(c, result.shape, "the addend")
+        require_broadcasts_to(c, result.shape, "the addend")
         result = builder.add("Add", result, scaled(converted(builder, c, dtype), beta))
     return converted(builder, result, a.dtype)
 

@@ -15,9 +15,9 @@ from core_ir.ops._common import (
     raised,
     require,
     require_axes,
+    require_broadcasts_to,
     require_channels,
     require_kind,
-    require_stretches,
     reshaped,
     wide_type,
 )
@@ -244,7 +244,7 @@ def _standardised(builder: Builder, x: Value, axes: tuple[int, ...], epsilon: fl
 def _affine(builder: Builder, x: Value, scale: Value, bias: Value | None) -> Value:
     for op, operand, name in (("Mul", scale, "the scale"), ("Add", bias, "the bias")):
         if operand is not None:
-            require_stretches(operand, x.shape, name)
+            require_broadcasts_to(operand, x.shape, name)
             x = builder.add(op, x, widened_float(builder, operand))
     return x
 

@@ -138,7 +138,7 @@ def _position_of(name: str, extreme: Reducer, doc: str) -> None:
 
         def candidate(*index: Dim) -> Expr:
             element = x[index]
-            is_best = element.eq(best.stretched(index)) | element.ne(element)
+            is_best = element.eq(best.broadcast_at(index)) | element.ne(element)
             return select(is_best, as_expr(index[axis]), elsewhere)
 
         pick = largest if select_last_index else _smallest

@@ -119,8 +119,8 @@ class _Stepper(Translator):
     def _control(self, control: Control) -> Action:
         return self._keeping(super()._control(control), control.outputs)
 
-    def _stretch(self, stretch: list[Straight], fresh: list[int]) -> Action:
-        return self._keeping(super()._stretch(stretch, fresh), fresh)
+    def _basic_block(self, basic_block: list[Straight], fresh: list[int]) -> Action:
+        return self._keeping(super()._basic_block(basic_block, fresh), fresh)
 
     def _keeping(self, action: Action, defined: Sequence[int]) -> Action:
         def run(registers: Registers, sizes: Sizes) -> None:
@@ -146,8 +146,8 @@ class _Stepper(Translator):
 
         return partial(on_device, device) if device else on_host
 
-    def _steps(self, maker: StepMaker, stretch: list[Straight]) -> Iterator[Step]:
-        for instruction in stretch:
+    def _steps(self, maker: StepMaker, basic_block: list[Straight]) -> Iterator[Step]:
+        for instruction in basic_block:
             for step in maker.steps([instruction]):
                 yield self._timed(step, instruction) if isinstance(instruction, Call) else step
 

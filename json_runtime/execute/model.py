@@ -93,15 +93,15 @@ class Model:
             cleanup.callback(constants.clear)  # last of all: runtimes keep bare pointers to them
             devices = start_devices(artifact, device_options, constants, cleanup)
             kernels = Kernels(artifact, constants, devices, threads, cleanup)
-            make_frame = partial(EXECUTORS[artifact.executor], program, kernels, constants)
-            self._frames = _Frames(make_frame, devices)
-            cleanup.callback(self._frames.close)
+            make_executor = partial(EXECUTORS[artifact.executor], program, kernels, constants)
+            self._executors = _ExecutorPool(make_executor, devices)
+            cleanup.callback(self._executors.close)
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """Compute the outputs, in the graph's order. They are the caller's to keep and change."""
         inputs = self._bind_inputs(feeds)
-        return self._frames.run(lambda frame: frame.run(inputs))
+        return self._executors.run(lambda executor: executor.run(inputs))
 
     def trace(self, feeds: Mapping[str, Any]) -> Trace:
         """Run, and keep every tensor and the time of every call. It needs the debug executor."""
@@ -111,7 +111,7 @@ class Model:
                 " build it with executor='debug'"
             )
         inputs = self._bind_inputs(feeds)
-        return self._frames.run(lambda frame: cast(DebugExecutor, frame).trace(inputs))
+        return self._executors.run(lambda executor: cast(DebugExecutor, executor).trace(inputs))
 
     def close(self) -> None:
         """Wait for the runs in progress, then release the runtimes, threads and memory."""
@@ -125,24 +125,24 @@ class Model:
 
 
 class _Slot:
-    """Holds a frame until the model is closed. A run holds `lock` for as long as it lasts."""
+    """Holds an executor until the model is closed. A run holds `lock` for as long as it lasts."""
 
-    def __init__(self, frame: Executor) -> None:
-        self.frame: Executor | None = frame
+    def __init__(self, executor: Executor) -> None:
+        self.executor: Executor | None = executor
         self.lock = new_lock()
 
 
-class _Frames:
-    """A free list of frames, which grows to the largest number of runs at once.
+class _ExecutorPool:
+    """A free list of executors, which grows to the largest number of runs at once.
 
-    A device serves one run at a time. So a model that has any has one frame, and takes turns on it.
+    A device serves one run at a time. So a model that has any has one executor, used in turns.
     """
 
     def __init__(
-        self, make_frame: Callable[[], Executor], devices: Mapping[str, LoadedDevice]
+        self, make_executor: Callable[[], Executor], devices: Mapping[str, LoadedDevice]
     ) -> None:
         self._devices = devices
-        self._make_frame: Callable[[], Executor] | None = make_frame
+        self._make_executor: Callable[[], Executor] | None = make_executor
         self._growing = new_lock()
         self._slots: list[_Slot] = []
         self._free = [self._new_slot()]
@@ -154,27 +154,27 @@ class _Frames:
             slot = self._slots[0] if self._devices else self._new_slot()
         try:
             with slot.lock:
-                if slot.frame is None:
+                if slot.executor is None:
                     raise RunError("the model is closed")
                 if self._devices:
-                    return run_activated(self._devices, partial(job, slot.frame))
-                return job(slot.frame)
+                    return run_activated(self._devices, partial(job, slot.executor))
+                return job(slot.executor)
         finally:
             self._free.append(slot)
 
     def close(self) -> None:
         # Waiting on locks, and not for slots to come back, is what survives a Ctrl-C in `run`.
         with self._growing:
-            self._make_frame = None
+            self._make_executor = None
         for slot in self._slots:
             with slot.lock:
-                slot.frame = None
+                slot.executor = None
 
     def _new_slot(self) -> _Slot:
         with self._growing:
-            if self._make_frame is None:
+            if self._make_executor is None:
                 raise RunError("the model is closed")
-            self._slots.append(_Slot(self._make_frame()))
+            self._slots.append(_Slot(self._make_executor()))
             return self._slots[-1]
 
 

@@ -1,4 +1,4 @@
-"""A stretch, bound to its sizes and memory, as steps that have nothing left to work out."""
+"""A basic block, bound to its sizes and memory, as steps that have nothing left to work out."""
 
 import ctypes
 import itertools
@@ -22,7 +22,7 @@ Step: TypeAlias = Callable[[Registers], None]
 
 
 class StepMaker:
-    """For one stretch, at one set of sizes."""
+    """For one basic block, at one set of sizes."""
 
     def __init__(
         self,
@@ -35,8 +35,8 @@ class StepMaker:
         self._program, self._kernels, self._sizes = program, kernels, sizes
         self._workspace, self._placement = workspace, placement
 
-    def steps(self, stretch: Sequence[Straight]) -> Iterator[Step]:
-        actions = [each for each in stretch if not isinstance(each, Check)]
+    def steps(self, basic_block: Sequence[Straight]) -> Iterator[Step]:
+        actions = [each for each in basic_block if not isinstance(each, Check)]
         for (is_native, lock), group in itertools.groupby(actions, self._manner):
             if is_native:
                 yield _locked(self._native_step(cast(list[Call], list(group))), lock)

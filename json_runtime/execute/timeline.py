@@ -48,12 +48,14 @@ def timed(
     with ExitStack() as cleanup:
         devices = start_devices(artifact, device_options, constants, cleanup)
         kernels = Kernels(artifact, constants, devices, threads, cleanup)
-        frame = _TimedFrame(artifact.program, kernels, constants)
+        executor = _TimedExecutor(artifact.program, kernels, constants)
 
         def run(feeds: Mapping[str, Any]) -> list[TimedStep]:
-            frame.spans.clear()
-            _activated(list(devices.values()), partial(frame.run, bind_inputs(feeds)), frame.spans)
-            return frame.spans.copy()
+            executor.spans.clear()
+            _activated(
+                list(devices.values()), partial(executor.run, bind_inputs(feeds)), executor.spans
+            )
+            return executor.spans.copy()
 
         yield run
 
@@ -76,7 +78,7 @@ def _activated(
     spans.append(TimedStep(DeviceHook(first.name, "deactivate"), done, perf_counter(), {}))
 
 
-class _TimedFrame(VmExecutor):
+class _TimedExecutor(VmExecutor):
     def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
         self.spans: list[TimedStep] = []
         super().__init__(program, kernels, constants)
@@ -100,8 +102,8 @@ class _Timer(Translator):
         self._positions = {id(each): i for i, each in enumerate(walk(program.instructions))}
         self._sizes: Sizes = {}
 
-    def _stretch(self, stretch: list[Straight], fresh: list[int]) -> Action:
-        action = super()._stretch(stretch, fresh)
+    def _basic_block(self, basic_block: list[Straight], fresh: list[int]) -> Action:
+        action = super()._basic_block(basic_block, fresh)
 
         def run(registers: Registers, sizes: Sizes) -> None:
             self._sizes = sizes.copy()
@@ -109,8 +111,8 @@ class _Timer(Translator):
 
         return run
 
-    def _steps(self, maker: StepMaker, stretch: list[Straight]) -> Iterator[Step]:
-        for instruction in stretch:
+    def _steps(self, maker: StepMaker, basic_block: list[Straight]) -> Iterator[Step]:
+        for instruction in basic_block:
             yield from (self._timed(step, instruction) for step in maker.steps([instruction]))
 
     def _timed(self, step: Step, instruction: Straight) -> Step:

@@ -1,6 +1,6 @@
-"""The vm executor: it interprets control, and binds each stretch to the sizes that it meets.
+"""The vm executor: it interprets control, and binds each basic block to the sizes that it meets.
 
-A stretch is then what a static program is to the graph executor, and is kept for the next time.
+A basic block is then what a static program is to the graph executor, and is kept for the next time.
 Registers are never written twice, so control hands them on without copying.
 """
 
@@ -37,10 +37,10 @@ from json_runtime.plugin.kernels import Kernels
 
 Action: TypeAlias = Callable[[Registers, Sizes], None]
 _Bound: TypeAlias = dict[tuple[int, ...], list[Step]]
-"""The steps of one stretch, by the values of its symbols."""
+"""The steps of one basic block, by the values of its symbols."""
 
 _KEPT_BINDINGS = 256
-"""For each stretch. The one that was used longest ago goes first."""
+"""For each basic block. The one that was used longest ago goes first."""
 
 
 class VmExecutor:
@@ -81,7 +81,10 @@ class Translator:
             fresh[first].append(position)
             dead[last].append(position)
         actions = [
-            (self._control(p) if isinstance(p, Control) else self._stretch(p, fresh[i]), dead[i])
+            (
+                self._control(p) if isinstance(p, Control) else self._basic_block(p, fresh[i]),
+                dead[i],
+            )
             for i, p in enumerate(parts, 1)
         ]
 
@@ -122,17 +125,17 @@ class Translator:
 
         return run
 
-    def _stretch(self, stretch: list[Straight], fresh: list[int]) -> Action:
-        symbols = symbols_in(size for each in stretch for size in sizes_of(self._program, each))
+    def _basic_block(self, basic_block: list[Straight], fresh: list[int]) -> Action:
+        symbols = symbols_in(size for each in basic_block for size in sizes_of(self._program, each))
         refusal = InputError if self._input_symbols.issuperset(symbols) else RunError
-        placer = ArenaPlanner(self._program, stretch)
+        placer = ArenaPlanner(self._program, basic_block)
         bound: _Bound = {}
         self._bound.append(bound)
 
         def run(registers: Registers, sizes: Sizes) -> None:
             key = tuple([sizes[symbol] for symbol in symbols])
             if (steps := bound.pop(key, None)) is None:
-                steps = self._bind(stretch, fresh, placer, SizeResolver(sizes, refusal))
+                steps = self._bind(basic_block, fresh, placer, SizeResolver(sizes, refusal))
                 if len(bound) >= _KEPT_BINDINGS:
                     del bound[next(iter(bound))]
             bound[key] = steps
@@ -142,9 +145,13 @@ class Translator:
         return run
 
     def _bind(
-        self, stretch: list[Straight], fresh: list[int], placer: ArenaPlanner, sizes: SizeResolver
+        self,
+        basic_block: list[Straight],
+        fresh: list[int],
+        placer: ArenaPlanner,
+        sizes: SizeResolver,
     ) -> list[Step]:
-        for instruction in stretch:
+        for instruction in basic_block:
             if isinstance(instruction, Check):
                 sizes.check(instruction)
         placement = placer.place(sizes)
@@ -154,14 +161,14 @@ class Translator:
             self._workspace.reserve(placement)
         allocations = [partial(_allocate, i, self._allocator(i, sizes)) for i in fresh]
         maker = StepMaker(self._program, self._kernels, self._workspace, placement, sizes)
-        return [*allocations, *self._steps(maker, stretch)]
+        return [*allocations, *self._steps(maker, basic_block)]
 
     def _allocator(self, position: int, sizes: SizeResolver) -> Callable[[], object]:
         buffer = self._program.buffers[position]
         return self._workspace.allocator(buffer.device, sizes.type(buffer))
 
-    def _steps(self, maker: StepMaker, stretch: list[Straight]) -> Iterable[Step]:
-        return maker.steps(stretch)
+    def _steps(self, maker: StepMaker, basic_block: list[Straight]) -> Iterable[Step]:
+        return maker.steps(basic_block)
 
 
 def _allocate(position: int, allocator: Callable[[], object], registers: Registers) -> None:

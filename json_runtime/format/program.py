@@ -1,8 +1,8 @@
 """The Program: all that a run does, as a table of buffers and a list of instructions.
 
-Instructions name buffers by their positions in the table. A *stretch* is a longest run of
+Instructions name buffers by their positions in the table. A *basic block* is a longest run of
 instructions with no control among them, so all of its sizes are known when it starts. A *static*
-program has no symbolic size, and its memory is planned when it is linked. It is one stretch or, for
+program has no symbolic size, and its memory is planned when it is linked. It is one block or, for
 the aot executor, also has `If`s that pass nothing to their bodies and share all buffers with them.
 
 A run activates `Program.devices` in order, follows the instructions, and deactivates them in
@@ -44,7 +44,7 @@ class Constant(_Buffer, frozen=True, tag="constant"):
 
 
 class Scratch(_Buffer, frozen=True, tag="scratch"):
-    """Part of its device's arena, for one stretch. `offset` counts in a static program alone."""
+    """Part of its device's arena, for one basic block. Only a static program uses `offset`."""
 
     offset: Natural = 0
     alignment: Natural = ALIGNMENT
@@ -57,7 +57,7 @@ class View(_Buffer, frozen=True, tag="view"):
 
 
 class Register(_Buffer, frozen=True, tag="register"):
-    """A tensor that outlives a stretch. The first to name it allocates it, unless control did."""
+    """A tensor that outlives a basic block. Its first user allocates it, unless control did."""
 
     name: str = ""
 
@@ -99,7 +99,7 @@ Relation: TypeAlias = Literal["==", "<=", "stretches to", "bytes within"]
 
 
 class Check(_Instruction, frozen=True, tag="check"):
-    """Fail unless two sizes are so related. It is tested before its stretch starts."""
+    """Fail unless two sizes are so related. It is tested before its basic block starts."""
 
     left: int | str
     relation: Relation
@@ -203,7 +203,7 @@ def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
 
 
 def basic_blocks(instructions: Sequence[Instruction]) -> Iterator[list[Straight] | Control]:
-    """The stretches, and the control between them."""
+    """The basic blocks, and the control between them."""
     for is_control, group in groupby(instructions, lambda each: isinstance(each, Control)):
         if is_control:
             yield from cast(Iterator[Control], group)

@@ -157,7 +157,7 @@ def _handing_faults(
     for position in positions:
         buffer = program.buffers[position]
         if not isinstance(buffer, Input | Output | Register | Constant):
-            yield f"hands on buffer {position}, which lasts for one stretch"
+            yield f"hands on buffer {position}, which lasts for one basic block"
         elif position not in written and not isinstance(buffer, Constant) and buffer.type.size != 0:
             yield f"hands on buffer {position}, which nothing has written"
     yield from _size_faults(_extents(program, positions), known)

@@ -1,4 +1,4 @@
-"""Planning the scratch buffers of one stretch: at link if it is static, and else as it runs."""
+"""Planning the scratch buffers of one basic block: at link if it is static, and else as it runs."""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -27,11 +27,11 @@ class ArenaLayout:
 
 
 class ArenaPlanner:
-    """For one stretch. A scratch buffer is alive for as long as any view of it is."""
+    """For one basic block. A scratch buffer is alive for as long as any view of it is."""
 
-    def __init__(self, program: Program, stretch: Sequence[Straight]) -> None:
+    def __init__(self, program: Program, basic_block: Sequence[Straight]) -> None:
         self._scratch: dict[str, dict[int, tuple[Scratch, tuple[int, int]]]] = {}
-        spans = lifetimes(map(program.root, buffers_of(instruction)) for instruction in stretch)
+        spans = lifetimes(map(program.root, buffers_of(instruction)) for instruction in basic_block)
         for position, span in spans.items():
             if isinstance(buffer := program.buffers[position], Scratch):
                 self._scratch.setdefault(buffer.device, {})[position] = buffer, span

@@ -40,7 +40,7 @@ class DnnlBackend(Backend):
             _rule("softmax", either(*(op(name, x) for name in SOFTMAX))),
             _rule("layer_norm", op("LayerNormalization", x, value("scale"), bias), _affine_fits),
             _rule(
-                "binary", either(*(op(name, x, value("y")) for name in BINARY)), _only_y_stretches
+                "binary", either(*(op(name, x, value("y")) for name in BINARY)), _only_y_broadcasts
             ),
             _rule("activation", _activated(x)),
         ]
@@ -121,5 +121,5 @@ def _affine_fits(match: Match) -> Verdict:
     return fits or Reject("the scale or the bias does not have the shape of the normalised axes")
 
 
-def _only_y_stretches(match: Match) -> Verdict:
+def _only_y_broadcasts(match: Match) -> Verdict:
     return match["x"].shape == match.root.output.shape or Reject("the first operand is broadcast")

@@ -22,13 +22,13 @@ class Options:
             raise ValueError("max_k must be positive")
 
 
-def roster(*targets, **roles):
+def target_set(*targets, **roles):
     with registered(backend("acme", Options=Options), backend("guest", host_runtime=None)):
         return TargetSet.of(targets, **{"host": "acme", **roles})
 
 
 def options(target):
-    return roster(target).backends["acme"].options
+    return target_set(target).backends["acme"].options
 
 
 def test_a_string_spells_a_target():
@@ -69,24 +69,24 @@ def test_options_are_typed_and_have_defaults():
 )
 def test_a_bad_option_is_named(target, message):
     with pytest.raises(byoc.OptionError, match=message):
-        roster(target)
+        target_set(target)
 
 
 def test_a_backend_with_two_roles_has_one_set_of_options():
-    assert roster("acme", host="acme:max_k=2").backends["acme"].options.max_k == 2
+    assert target_set("acme", host="acme:max_k=2").backends["acme"].options.max_k == 2
     with pytest.raises(byoc.OptionError, match="two sets of options"):
-        roster("acme:max_k=1", host="acme:max_k=2")
+        target_set("acme:max_k=1", host="acme:max_k=2")
 
 
 def test_roles_are_validated():
     with pytest.raises(byoc.OptionError, match="'guest' is listed twice"):
-        roster("guest", "guest")
+        target_set("guest", "guest")
     with pytest.raises(byoc.OptionError, match="'guest' cannot be the host"):
-        roster(host="guest")
+        target_set(host="guest")
     with pytest.raises(byoc.OptionError, match=r"must be a list, such as \['acme'\]"):
         TargetSet.of("acme")
     with pytest.raises(byoc.PluginError, match=r"'acne' is installed\. Did you mean 'acme'"):
-        roster(fallback="acne")
+        target_set(fallback="acne")
 
 
 def test_an_option_that_lacks_its_comma_is_not_taken_for_an_op():

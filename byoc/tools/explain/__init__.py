@@ -47,8 +47,8 @@ def explanation_of(
     model: Source, build: Build, module: IRModule, partitioned: Partitioned, suggest: bool = True
 ) -> Explanation:
     """`module` is the model as `build` read it. Suggestions take most of the time."""
-    graph, roster = PlacedGraph(partitioned), build.roster
-    candidates = {candidate.name: candidate for tier in roster.tiers for candidate in tier}
+    graph, target_set = PlacedGraph(partitioned), build.target_set
+    candidates = {candidate.name: candidate for tier in target_set.tiers for candidate in tier}
     misses = {name: nearest_misses(graph, candidate) for name, candidate in candidates.items()}
     steps = list(steps_of(graph, misses))
     running = {origin.node for origin in origins_of(graph.nodes)}
@@ -59,7 +59,7 @@ def explanation_of(
         nodes=_placed_nodes(graph.nodes),
         operations=sum(graph.operations.values()),
         open_sizes=[size.text for size in symbols(*(dim for v in values for dim in v.shape))],
-        targets=list(_shares(graph, roster)),
+        targets=list(_shares(graph, target_set)),
         regions=list(_regions(graph)),
         crossings=[
             Crossing(value.name, source, target, bytes_of([value]))
@@ -73,7 +73,7 @@ def explanation_of(
         near_misses=by_reason(dict.fromkeys(_near_misses(steps))),
         splits=list(splits_of(graph)),
         suggestions=suggestions_for(build, module, graph) if suggest else [],
-        warnings=warnings_of(partitioned, roster),
+        warnings=warnings_of(partitioned, target_set),
         inputs=[tensor_of(graph, value) for value in graph.function.params],
         outputs=[tensor_of(graph, *r) for r in zip(graph.function.results, names, strict=True)],
         steps=steps,
@@ -85,11 +85,13 @@ def _placed_nodes(nodes: Iterable[Node]) -> int:
     return len(origins_of(node for node in nodes if node.target))
 
 
-def _shares(graph: PlacedGraph, roster: TargetSet) -> Iterator[TargetShare]:
+def _shares(graph: PlacedGraph, target_set: TargetSet) -> Iterator[TargetShare]:
     """By priority. A fallback that was not needed is left out."""
-    roles = {roster.host.name: "host"} | {candidate.name: "target" for candidate in roster.targets}
+    roles = {target_set.host.name: "host"} | {
+        candidate.name: "target" for candidate in target_set.targets
+    }
     all_nodes = _placed_nodes(graph.nodes)
-    for name, backend in roster.backends.items():
+    for name, backend in target_set.backends.items():
         own = [node for node in graph.nodes if node.target == name]
         if own or name in roles:
             nodes, operations = _placed_nodes(own), sum(graph.operations[node] for node in own)

@@ -41,7 +41,7 @@ class Suggestion:
 def suggestions_for(build: Build, module: IRModule, graph: PlacedGraph) -> list[Suggestion]:
     """The best first. With no target, they are for the host."""
     trials = WhatIfPlacer(build, module, graph)
-    names = [candidate.name for candidate in build.roster.targets or (build.roster.host,)]
+    names = [candidate.name for candidate in build.target_set.targets or (build.target_set.host,)]
     before = {name: Outcome.of(trials.baseline, name) for name in names}
     declined = trials.baseline.declined
     lacks = dict.fromkeys((r.target, r.node.op) for r in declined if r.target in names)

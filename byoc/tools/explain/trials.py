@@ -49,7 +49,7 @@ class Addition:
 @dataclass(frozen=True)
 class WhatIf:
     addition: Addition
-    roster: TargetSet
+    target_set: TargetSet
     outcome: Outcome
     gained: list[str]
     caveat: str | None
@@ -61,46 +61,50 @@ class WhatIfPlacer:
     def __init__(self, build: Build, module: IRModule, graph: PlacedGraph) -> None:
         self._build, self._module = build, module
         is_greedy = not (build.strategy.search or build.strategy.plan)
-        self.baseline = graph if is_greedy else self._placed(build.roster)
+        self.baseline = graph if is_greedy else self._placed(build.target_set)
         self._caveat = None if is_greedy else "Both figures are the greedy strategy's."
 
     def of_one_op(self, target: str, op: str) -> WhatIf:
         """If `ops=` held the op back, the target's own rules for it are tried first."""
-        if not _candidate(self._build.roster, target).target.allows(op):
+        if not _candidate(self._build.target_set, target).target.allows(op):
             trial = self.run(Addition(target, (op,), frozenset()))
             if trial.gained:
                 return trial
         return self.run(Addition(target, (op,), frozenset([op])))
 
     def run(self, addition: Addition, on_top_of: WhatIf | None = None) -> WhatIf:
-        roster = on_top_of.roster if on_top_of else self._build.roster
+        target_set = on_top_of.target_set if on_top_of else self._build.target_set
         target, caveat = addition.target, self._caveat
-        candidate = _extended(_candidate(roster, target), addition)
+        candidate = _extended(_candidate(target_set, target), addition)
         try:
-            graph = self._placed(roster := _with_candidate(roster, candidate))
+            graph = self._placed(target_set := _with_candidate(target_set, candidate))
         except PluginError as error:  # a check met an op that it has never had to deal with
             caveat = f"This assumes that each region is accepted, since {error}"
-            graph = self._placed(roster := _with_candidate(roster, _accepting_regions(candidate)))
+            graph = self._placed(
+                target_set := _with_candidate(target_set, _accepting_regions(candidate))
+            )
         except (OptionError, UnsupportedError):  # it breaks a pin, or leaves a part that all lack
-            unchanged = WhatIf(addition, roster, Outcome.of(self.baseline, target), [], None)
+            unchanged = WhatIf(addition, target_set, Outcome.of(self.baseline, target), [], None)
             return on_top_of or unchanged
         had = {(n.op, n.origins) for n in self.baseline.nodes if n.target == target}
         new = [n for n in graph.nodes if n.target == target and (n.op, n.origins) not in had]
         gained = [origin.node for origin in origins_of(new)] or [n.outputs[0].name for n in new]
-        return WhatIf(addition, roster, Outcome.of(graph, target), gained, caveat)
+        return WhatIf(addition, target_set, Outcome.of(graph, target), gained, caveat)
 
-    def _placed(self, roster: TargetSet) -> PlacedGraph:
-        return PlacedGraph(self._build.greedy_with(roster).partition(self._module))
-
-
-def _candidate(roster: TargetSet, name: str) -> Candidate:
-    return next(c for c in (*roster.targets, roster.host) if c.name == name)
+    def _placed(self, target_set: TargetSet) -> PlacedGraph:
+        return PlacedGraph(self._build.greedy_with(target_set).partition(self._module))
 
 
-def _with_candidate(roster: TargetSet, new: Candidate) -> TargetSet:
-    if not roster.targets:
-        return replace(roster, host=new)
-    return replace(roster, targets=tuple(new if c.name == new.name else c for c in roster.targets))
+def _candidate(target_set: TargetSet, name: str) -> Candidate:
+    return next(c for c in (*target_set.targets, target_set.host) if c.name == name)
+
+
+def _with_candidate(target_set: TargetSet, new: Candidate) -> TargetSet:
+    if not target_set.targets:
+        return replace(target_set, host=new)
+    return replace(
+        target_set, targets=tuple(new if c.name == new.name else c for c in target_set.targets)
+    )
 
 
 def _extended(candidate: Candidate, addition: Addition) -> Candidate:

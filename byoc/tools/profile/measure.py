@@ -62,12 +62,12 @@ def profile(
     with loading.load(artifact) as loaded:
         times = repeat(partial(loaded.run, work.feeds), number=1, repeat=_WARM_UP_RUNS + runs)
     measure = partial(_measure, work, runs, loaded.threads, loading)
-    plain = replace(build.greedy_with(build.roster), executor="auto")
+    plain = replace(build.greedy_with(build.target_set), executor="auto")
     accounts = measure(artifact if _can_be_stepped(artifact) else plain.finish(partitioned))
     weights, regions = _operations_by_node(work), list(accounts.regions())
-    host = build.roster.host.name
+    host = build.target_set.host.name
     if any(region.target != host for region in regions):
-        alone = plain.greedy_with(_host_first(build.roster)).compile(module)
+        alone = plain.greedy_with(_host_first(build.target_set)).compile(module)
         elsewhere = {n for r in alone.report.regions if r.target != host for n in r.nodes}
         on_host = measure(alone).seconds_by_node(weights)
         regions = [
@@ -76,8 +76,8 @@ def profile(
             else replace(region, host_seconds=sum(on_host.get(node, 0) for node in region.nodes))
             for region in regions
         ]
-    cautions = [*artifact.report.warnings, *filter(None, map(_caution, regions))]
-    warn_of(cautions)
+    warnings = [*artifact.report.warnings, *filter(None, map(_warning, regions))]
+    warn_of(warnings)
     return Profile(
         executor=artifact.executor,
         threads=loaded.threads,
@@ -87,7 +87,7 @@ def profile(
         regions=regions,
         steps=list(accounts.steps.values()),
         seconds_by_node=accounts.seconds_by_node(weights),
-        warnings=cautions,
+        warnings=warnings,
         trace=trace_of(accounts, artifact.report.regions),
     )
 
@@ -106,11 +106,11 @@ def _can_be_stepped(artifact: BuiltArtifact) -> bool:
     return not (artifact.executor == "aot" and has_branch)
 
 
-def _host_first(roster: TargetSet) -> TargetSet:
+def _host_first(target_set: TargetSet) -> TargetSet:
     """The targets stay, for the ops that the host lacks."""
-    host = replace(roster.host, target=Target(roster.host.name))
-    others = (target for target in roster.targets if target.name != host.name)
-    return replace(roster, targets=(host, *others), pins={})
+    host = replace(target_set.host, target=Target(target_set.host.name))
+    others = (target for target in target_set.targets if target.name != host.name)
+    return replace(target_set, targets=(host, *others), pins={})
 
 
 def _operations_by_node(work: Workload) -> Mapping[str, int]:
@@ -121,7 +121,7 @@ def _operations_by_node(work: Workload) -> Mapping[str, int]:
     return counts
 
 
-def _caution(region: RegionTime) -> str | None:
+def _warning(region: RegionTime) -> str | None:
     on_host = region.host_seconds
     if on_host is None or region.seconds <= on_host * _NOISE_FACTOR + _NOISE_SECONDS:
         return None

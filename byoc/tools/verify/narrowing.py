@@ -35,14 +35,14 @@ class BackendUnderTest:
 
     @classmethod
     def of(cls, name: str, build: Build, runner: Runner) -> "BackendUnderTest":
-        roster = build.roster
-        first = next(each for tier in roster.tiers for each in tier if each.name == name)
-        targets = () if name == roster.host.name else (first,)
-        return cls(name, build.greedy_with(replace(roster, targets=targets, pins={})), runner)
+        target_set = build.target_set
+        first = next(each for tier in target_set.tiers for each in tier if each.name == name)
+        targets = () if name == target_set.host.name else (first,)
+        return cls(name, build.greedy_with(replace(target_set, targets=targets, pins={})), runner)
 
     @property
     def precision(self) -> str:
-        return self.build.roster.backends[self.name].precision
+        return self.build.target_set.backends[self.name].precision
 
     def run(self, module: IRModule, feeds: dict[str, Array]) -> Outcome | None:
         """None if the backend takes none of it."""

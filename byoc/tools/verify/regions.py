@@ -35,7 +35,7 @@ class RegionWalk(Reference):
         self.checks: dict[str, RegionCheck] = {}
         self.findings: dict[str, Finding] = {}
         self._suspects = {
-            name: BackendUnderTest.of(name, build, runner) for name in build.roster.backends
+            name: BackendUnderTest.of(name, build, runner) for name in build.target_set.backends
         }
         self._reference, self._folder = reference, folder
         self._calls: Counter[str] = Counter()

@@ -124,9 +124,9 @@ def _fails(inquiry: RegionBisector, piece: Piece, model: Path) -> bool:
 
 def _test_text(inquiry: RegionBisector, piece: Piece, summary: str, model: str) -> str:
     name, build, runner = inquiry.suspect.name, inquiry.suspect.build, inquiry.suspect.runner
-    device = build.roster.backends[name].device
+    device = build.target_set.backends[name].device
     common = {
-        "host": _spelled(build.roster, build.roster.host.name),
+        "host": _spelled(build.target_set, build.target_set.host.name),
         "executor": build.executor,
         "threads": runner.loading.threads,
         "timeout": runner.timeout,
@@ -136,7 +136,7 @@ def _test_text(inquiry: RegionBisector, piece: Piece, summary: str, model: str) 
         "devices": {k: v for k, v in runner.loading.devices.items() if k == device},
         "simulate": runner.loading.simulate and device != HOST,
     }
-    targets = [_spelled(build.roster, target.name) for target in build.roster.targets]
+    targets = [_spelled(build.target_set, target.name) for target in build.target_set.targets]
     text = _TEST.format(
         summary=textwrap.indent(summary.encode("unicode_escape").decode(), "# "),
         model=model,
@@ -147,7 +147,7 @@ def _test_text(inquiry: RegionBisector, piece: Piece, summary: str, model: str) 
     return text + (_TEST_WITHOUT.format(name=name) if targets else "")
 
 
-def _spelled(roster: TargetSet, name: str) -> str:
+def _spelled(target_set: TargetSet, name: str) -> str:
     """With its options, in whichever role they were given."""
-    roles = [each.target for tier in roster.tiers for each in tier if each.name == name]
+    roles = [each.target for tier in target_set.tiers for each in tier if each.name == name]
     return str(Target(name, roles[0].ops, **{k: v for r in roles for k, v in r.options.items()}))

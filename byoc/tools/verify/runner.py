@@ -58,7 +58,7 @@ class Runner:
 
     def _in_child(self, job: _Job, _: Tell) -> Outcome | ByocError:
         """An error is returned as it is if it is the user's, and as a verdict if a backend's."""
-        build = self._build if job.is_whole else self._build.greedy_with(self._build.roster)
+        build = self._build if job.is_whole else self._build.greedy_with(self._build.target_set)
         artifact = None
         try:
             with trying():

@@ -66,11 +66,11 @@ def verify(
     module = work.simplified(build)
     partitioned = build.partition(module)
     require_everything(partitioned, build.require)
-    cautions = warnings_of(partitioned, build.roster)
+    warnings = warnings_of(partitioned, build.target_set)
     precision = _coarsest_precision(build, partitioned.module)
-    expected, reference = expected_of_model(reference, model, work.module, work.feeds, cautions)
+    expected, reference = expected_of_model(reference, model, work.module, work.feeds, warnings)
     names = module.output_names or [result.name for result in module.main.results]
-    cautions += _unjudged(dict(zip(names, expected, strict=True)))
+    warnings += _unjudged(dict(zip(names, expected, strict=True)))
 
     walk = RegionWalk(partitioned.module, work.feeds, build, runner, reference, folder)
     try:
@@ -89,14 +89,16 @@ def verify(
     outputs = dict(zip(names, verdicts, strict=True))
     if not findings and not all(verdict.passes for verdict in verdicts):
         findings = [_unexplained(work, outputs, expected, precision)]
-    cautions += _untried(build, partitioned.module, walk)
-    warn_of(cautions)
+    warnings += _untried(build, partitioned.module, walk)
+    warn_of(warnings)
     checks = list(walk.checks.values())
-    return Verification(reference, work.types, outputs, checks, findings, cautions)
+    return Verification(reference, work.types, outputs, checks, findings, warnings)
 
 
 def _coarsest_precision(build: Build, partitioned: IRModule) -> str:
-    used = [build.roster.backends[str(region.target)].precision for region in partitioned.regions]
+    used = [
+        build.target_set.backends[str(region.target)].precision for region in partitioned.regions
+    ]
     return max(["fp32", *used], key=lambda precision: tolerance_of(DType.FLOAT32, precision))
 
 
@@ -111,7 +113,7 @@ def _unjudged(expected: Mapping[str, Array]) -> Iterator[str]:
 
 def _untried(build: Build, partitioned: IRModule, walk: RegionWalk) -> Iterator[str]:
     used = {region.target for region in partitioned.regions}
-    for target in build.roster.targets:
+    for target in build.target_set.targets:
         if target.name not in used:
             yield f"the target {target.name!r} took no node, so nothing is known of it"
     if missed := [r.name for r in partitioned.regions if r.name not in walk.checks]:

@@ -104,10 +104,10 @@ def test_other_shapes_options_and_processors_miss(rebuild, monkeypatch):
     assert rebuild(model(small))["llvm"] == 1
 
 
-@pytest.mark.parametrize("shelf", ["regions", "weights"])
-def test_damaged_entries_are_made_again(rebuild, shelf):
+@pytest.mark.parametrize("cache", ["regions", "weights"])
+def test_damaged_entries_are_made_again(rebuild, cache):
     byoc.partition_and_build(model(), ON_JSON)
-    for entry in (cache_folder() / shelf).iterdir():
+    for entry in (cache_folder() / cache).iterdir():
         entry.write_bytes(entry.read_bytes()[:-9] + bytes(9))
     assert rebuild(model())["llvm"] == 3
     assert rebuild(model()) == {}

@@ -22,8 +22,8 @@ LAYER = main(X, LAYER_NODES, header=WEIGHTS)
 
 def placing(*targets):
     with registered(*targets, backend("host")):
-        roster = TargetSet.of([target.name for target in targets], "host")
-    return lambda module: place(module, roster)
+        target_set = TargetSet.of([target.name for target in targets], "host")
+    return lambda module: place(module, target_set)
 
 
 def test_a_match_becomes_a_fused_node_whose_parameters_are_the_captures():
