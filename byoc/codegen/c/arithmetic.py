@@ -98,7 +98,10 @@ return ($T)(sign + (exponent + 13) * 0x400 + (int)nearbyint(ldexp(fabs(a), 11 - 
 
 
 class Arithmetic:
-    """Writes expressions, and collects the helpers that they call."""
+    """Renders scalar operations as C, and collects the `helpers` that they call.
+
+    A dialect of C overrides `apply`, `cast`, `bitcast` and the helpers' `qualifiers`.
+    """
 
     qualifiers = "static inline"
 
@@ -122,7 +125,10 @@ class Arithmetic:
         return f"{name}({', '.join(operands)})"
 
     def cast(self, x: str, source: DType, result: DType) -> str:
-        """A float that is outside an integer type wraps, or is 0 if it is outside 64 bits."""
+        """Convert `x` to another type.
+
+        A float that is outside an integer type wraps, or is 0 if it is outside 64 bits.
+        """
         if source == result:
             return x
         if source == DType.FLOAT16:
@@ -143,6 +149,7 @@ class Arithmetic:
     def _call(
         self, name: str, helper: _Helper, source: DType, result: DType, operands: Sequence[str]
     ) -> str:
+        """The C for a call of a helper, which is defined on first use."""
         if name not in self.helpers:
             parameters = ", ".join(f"{value_type(source)} {p}" for p in "ab"[: len(operands)])
             bits, type_, lines = 8 * result.itemsize, value_type(result), Lines()

@@ -19,84 +19,34 @@ _LONGEST_EXPRESSION = 72
 
 
 class FunctionBody:
-    """The symbolic `sizes` go by the names in `size_names`."""
+    """Renders loop IR as the body of one C function, into `lines`.
+
+    A dialect of C overrides `statement`, `expression`, `loop`, `fail`, `invocation` and
+    `index_dtype`. The symbolic `sizes` go by the names in `size_names`.
+    """
 
     index_dtype = DType.INT64
 
     def __init__(self, sizes: Sequence[Symbol], arithmetic: Arithmetic, messages: Messages) -> None:
         self.lines = Lines()
         self.size_names = [f"n{position}" for position in range(len(sizes))]
-        self._arithmetic, self._messages = arithmetic, messages
+        self._arithmetic, self.messages = arithmetic, messages
         self._atoms: ChainMap[Atom, str] = ChainMap(dict(zip(sizes, self.size_names, strict=True)))
         self._numbers = itertools.count()
 
     def block(self, block: ir.Block) -> None:
         for statement in block:
-            self._statement(statement)
+            self.statement(statement)
 
-    def loop(self, loop: ir.For, begin: str, end: str) -> None:
-        i = loop.index.name
-        with self.nested(f"for ({value_type(self.index_dtype)} {i} = {begin}; {i} < {end}; {i}++)"):
-            self._atoms[loop.index] = i
-            self.block(loop.body)
-
-    def fail(self, message: str) -> None:
-        self.lines.add(f"return {self._messages.status(message)};")
-
-    @contextmanager
-    def nested(self, head: str) -> Iterator[None]:
-        self._atoms = self._atoms.new_child()
-        with self.lines.block(head):
-            yield
-        self._atoms = self._atoms.parents
-
-    def index(self, dim: Dim) -> str:
-        if isinstance(dim, int):
-            return literal(dim, DType.INT64)
-        text = ""
-        for monomial, coefficient in terms(dim):
-            factors = [self._atom(atom) for atom in monomial]
-            if abs(coefficient) != 1 or not factors:
-                factors.insert(0, str(abs(coefficient)))
-            text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
-        return text[3:] if text.startswith(" +") else f"-{text[3:]}"
-
-    def invocation(self, invoke: ir.Invoke) -> str:
-        kernel, context = (f"(intptr_t){invoke.table.name}[{2 * invoke.row + n}]" for n in (0, 1))
-        pointers = ", ".join(map(self._pointer, invoke.addresses))
-        sizes = ", ".join(map(str, invoke.sizes))
-        arguments = [
-            f"(void *[]){{{pointers}}}" if pointers else "NULL",
-            f"(const int64_t[]){{{sizes}}}" if sizes else "NULL",
-            f"(byoc_context *){context}",
-        ]
-        return listed(f"((byoc_kernel *){kernel})", arguments)
-
-    def _pointer(self, address: ir.Address) -> str:
-        buffer, offset = address
-        return f"{buffer.name} + {as_operand(self.index(offset))}"
-
-    def _atom(self, atom: Atom) -> str:
-        if atom not in self._atoms:
-            assert not isinstance(atom, Symbol), f"{atom} is used outside its scope"
-            operands = [self.index(atom.left), self.index(atom.right)]
-            if atom.kind == "//" and is_unsigned_division(atom):
-                text = " / ".join(map(as_operand, operands))
-            else:
-                function = "floor_div" if atom.kind == "//" else atom.kind
-                text = self._arithmetic.apply(function, self.index_dtype, operands)
-            self._atoms[atom] = self._named(self.index_dtype, text)
-        return self._atoms[atom]
-
-    def _statement(self, statement: ir.Statement) -> None:
+    def statement(self, statement: ir.Statement) -> None:
+        """Write one statement. An override passes on those that C can express."""
         add = self.lines.add
         match statement:
             case ir.Define(variable, value):
                 type_ = ("" if variable.is_mutable else "const ") + value_type(variable.dtype)
                 add(f"{type_} {variable.name} = {self._value(value)};")
             case ir.DefineIndex(index, value):
-                add(f"const {value_type(self.index_dtype)} {index.name} = {self._value(value)};")
-                self._atoms[index] = index.name
+                self.define_index(index, self._value(value))
             case ir.Assign(variable, value):
                 add(f"{variable.name} = {self._value(value)};")
             case ir.Allocate(buffer, size):
@@ -104,7 +54,7 @@ class FunctionBody:
             case ir.Store(buffer, offset, value, None):
                 add(f"{buffer.name}[{self.index(offset)}] = {self._value(value)};")
             case ir.Store(buffer, offset, value, Expr() as mask):
-                self._statement(ir.If(mask, (ir.Store(buffer, offset, value),)))
+                self.statement(ir.If(mask, (ir.Store(buffer, offset, value),)))
             case ir.CopyBytes(target, source, nbytes):
                 add(f"memcpy({self._pointer(target)}, {self._pointer(source)}, {nbytes});")
             case ir.For():
@@ -115,18 +65,8 @@ class FunctionBody:
             case ir.Fail(message):
                 self.fail(message)
 
-    def _value(self, root: Expr) -> str:
-        parts = walk(root)
-        uses = Counter(operand for part in parts for operand in part.operands)
-        texts: dict[Expr, str] = {}
-        for part in parts:
-            text = self._compute(part, [texts[operand] for operand in part.operands])
-            is_shared = uses[part] > 1 and not isinstance(part, Literal | ir.Variable)
-            is_long = uses[part] > 0 and len(text) > _LONGEST_EXPRESSION
-            texts[part] = self._named(part.dtype, text) if is_shared or is_long else text
-        return texts[root]
-
-    def _compute(self, expr: Expr, operands: list[str]) -> str:
+    def expression(self, expr: Expr, operands: list[str]) -> str:
+        """The C for the root of `expr`, given the C for each of its operands."""
         match expr:
             case Literal():
                 return literal(expr.value, expr.dtype)
@@ -143,6 +83,83 @@ class FunctionBody:
             case Apply(lanes=1):
                 return self._apply(expr, operands)
         raise UnsupportedError("C99 has no vectors: lower for a Machine whose vector_bytes is 0")
+
+    def loop(self, loop: ir.For, begin: str, end: str) -> None:
+        """Write a `for` loop that runs from the C value `begin` up to `end`."""
+        i = loop.index.name
+        with self.nested(f"for ({value_type(self.index_dtype)} {i} = {begin}; {i} < {end}; {i}++)"):
+            self._atoms[loop.index] = i
+            self.block(loop.body)
+
+    def define_index(self, index: Symbol, value: str) -> None:
+        """Declare an index with this C value, for the rest of the current block."""
+        self.lines.add(f"const {value_type(self.index_dtype)} {index.name} = {value};")
+        self._atoms[index] = index.name
+
+    def fail(self, message: str) -> None:
+        """Write the code that ends the kernel with the status of this message."""
+        self.lines.add(f"return {self.messages.status(message)};")
+
+    @contextmanager
+    def nested(self, head: str) -> Iterator[None]:
+        """Open a block after `head`. The indices that are named in it end with it."""
+        self._atoms = self._atoms.new_child()
+        with self.lines.block(head):
+            yield
+        self._atoms = self._atoms.parents
+
+    def index(self, dim: Dim) -> str:
+        """The C for a size or an index. Each division, min and max is computed once."""
+        if isinstance(dim, int):
+            return literal(dim, DType.INT64)
+        text = ""
+        for monomial, coefficient in terms(dim):
+            factors = [self._atom(atom) for atom in monomial]
+            if abs(coefficient) != 1 or not factors:
+                factors.insert(0, str(abs(coefficient)))
+            text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
+        return text[3:] if text.startswith(" +") else f"-{text[3:]}"
+
+    def invocation(self, invoke: ir.Invoke) -> str:
+        """The C for a call of another kernel, through the table of kernels."""
+        kernel, context = (f"(intptr_t){invoke.table.name}[{2 * invoke.row + n}]" for n in (0, 1))
+        pointers = ", ".join(map(self._pointer, invoke.addresses))
+        sizes = ", ".join(map(str, invoke.sizes))
+        arguments = [
+            f"(void *[]){{{pointers}}}" if pointers else "NULL",
+            f"(const int64_t[]){{{sizes}}}" if sizes else "NULL",
+            f"(byoc_context *){context}",
+        ]
+        return listed(f"((byoc_kernel *){kernel})", arguments)
+
+    def _pointer(self, address: ir.Address) -> str:
+        buffer, offset = address
+        return f"{buffer.name} + {as_operand(self.index(offset))}"
+
+    def _atom(self, atom: Atom) -> str:
+        """The C name of a symbol or an operation in an index, defined on first use."""
+        if atom not in self._atoms:
+            assert not isinstance(atom, Symbol), f"{atom} is used outside its scope"
+            operands = [self.index(atom.left), self.index(atom.right)]
+            if atom.kind == "//" and is_unsigned_division(atom):
+                text = " / ".join(map(as_operand, operands))
+            else:
+                function = "floor_div" if atom.kind == "//" else atom.kind
+                text = self._arithmetic.apply(function, self.index_dtype, operands)
+            self._atoms[atom] = self._named(self.index_dtype, text)
+        return self._atoms[atom]
+
+    def _value(self, root: Expr) -> str:
+        """The C for a whole expression. Common and long subexpressions get names."""
+        parts = walk(root)
+        uses = Counter(operand for part in parts for operand in part.operands)
+        texts: dict[Expr, str] = {}
+        for part in parts:
+            text = self.expression(part, [texts[operand] for operand in part.operands])
+            is_shared = uses[part] > 1 and not isinstance(part, Literal | ir.Variable)
+            is_long = uses[part] > 0 and len(text) > _LONGEST_EXPRESSION
+            texts[part] = self._named(part.dtype, text) if is_shared or is_long else text
+        return texts[root]
 
     def _apply(self, expr: Apply, operands: list[str]) -> str:
         source = expr.arguments[0].dtype
@@ -162,6 +179,7 @@ class FunctionBody:
         return self._arithmetic.apply(expr.function, source, operands)
 
     def _named(self, dtype: DType, text: str) -> str:
+        """Define a C constant with this value, and return its name."""
         name = f"t{next(self._numbers)}"
         self.lines.add(f"const {value_type(dtype)} {name} = {text};")
         return name

@@ -72,9 +72,8 @@ class _DeviceBody(FunctionBody):
     def grid(self, grid: ir.Grid) -> None:
         if grid.shared_bytes:
             self.lines.add("extern __shared__ __align__(16) char shared[];")
-        for index, register in ((grid.block, "blockIdx.x"), (grid.thread, "threadIdx.x")):
-            self.lines.add(f"const {value_type(self.index_dtype)} {index.name} = {register};")
-            self._atoms[index] = index.name
+        self.define_index(grid.block, "blockIdx.x")
+        self.define_index(grid.thread, "threadIdx.x")
         self.block(grid.body)
 
     def loop(self, loop: ir.For, begin: str, end: str) -> None:
@@ -88,9 +87,9 @@ class _DeviceBody(FunctionBody):
         self._on_failure = outside
 
     def fail(self, message: str) -> None:
-        self.lines.add(f"*status = {self._messages.status(message)};\n{self._on_failure}")
+        self.lines.add(f"*status = {self.messages.status(message)};\n{self._on_failure}")
 
-    def _statement(self, statement: ir.Statement) -> None:
+    def statement(self, statement: ir.Statement) -> None:
         match statement:
             case ir.Barrier():
                 self.lines.add("__syncthreads();")
@@ -98,11 +97,11 @@ class _DeviceBody(FunctionBody):
                 pointer = f"{element_type(buffer.dtype)} *"
                 self.lines.add(f"{pointer}const {buffer.name} = ({pointer})(shared + {offset});")
             case _:
-                super()._statement(statement)
+                super().statement(statement)
 
-    def _compute(self, expr: Expr, operands: list[str]) -> str:
+    def expression(self, expr: Expr, operands: list[str]) -> str:
         if not isinstance(expr, ir.Exchange):
-            return super()._compute(expr, operands)
+            return super().expression(expr, operands)
         narrowing = f"({value_type(expr.dtype)})" if expr.dtype.itemsize < 4 else ""
         return f"{narrowing}__shfl_xor_sync(0xffffffff, {operands[0]}, {expr.distance})"
 
