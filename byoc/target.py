@@ -32,19 +32,10 @@ class Target:
             return target
         if not isinstance(target, str):
             raise OptionError(f"a target is a string or a byoc.Target, not {target!r}")
-        name, _, rest = target.partition(":")
-        if "," in name:
+        if "," in (name := target.partition(":")[0]):
             raise OptionError(f"a target is one backend, not {name!r}: give each by itself")
-        options: dict[str, str] = {}
-        # A comma starts an option only before a `key=`, so that a value may hold commas.
-        for item in re.split(r",(?=\s*\w+\s*=)", rest) if rest else ():
-            key, equals, value = (part.strip() for part in item.partition("="))
-            if not equals or not key.isidentifier() or key in ("name", "self"):
-                raise OptionError(f"target {target!r}: expected option=value, not {item!r}")
-            if key in options:
-                raise OptionError(f"target {target!r}: {key!r} is given twice")
-            options[key] = value
-        return cls(name.strip(), **options)
+        name, options = parse_options("target", target, reserved=("name", "self"))
+        return cls(name, **options)
 
     def __str__(self) -> str:
         """The spelling that `of` reads."""
@@ -55,6 +46,21 @@ class Target:
     def allows(self, op: str) -> bool:
         """Whether `ops` lets this op through. An opaque one may be listed without its domain."""
         return self.ops is None or op in self.ops or op.rpartition("::")[2] in self.ops
+
+
+def parse_options(kind: str, text: str, reserved: Iterable[str] = ()) -> tuple[str, dict[str, str]]:
+    """Split "name:key=value,..." into its name and options. Errors call it a `kind`."""
+    name, _, rest = text.partition(":")
+    options: dict[str, str] = {}
+    # A comma starts an option only before a `key=`, so that a value may hold commas.
+    for item in re.split(r",(?=\s*\w+\s*=)", rest) if rest else ():
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or not key.isidentifier() or key in reserved:
+            raise OptionError(f"{kind} {text!r}: expected option=value, not {item!r}")
+        if key in options:
+            raise OptionError(f"{kind} {text!r}: {key!r} is given twice")
+        options[key] = value
+    return name.strip(), options
 
 
 def _op_names(target: str, ops: Iterable[str]) -> tuple[str, ...]:

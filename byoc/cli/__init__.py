@@ -4,12 +4,10 @@ from typing import Any
 
 import click
 
-from byoc.cli.build import build
+from byoc.cli.build import build, export_c
 from byoc.cli.cache import cache
 from byoc.cli.explain import explain
-from byoc.cli.export_c import export_c
-from byoc.cli.new_plugin import new_plugin
-from byoc.cli.plugins import plugins
+from byoc.cli.plugins import new_plugin, plugins
 from byoc.cli.profile import profile
 from byoc.cli.run import run
 from byoc.cli.terminal import show_error

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from byoc.cli.terminal import logging_at
+from byoc.target import parse_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -45,11 +46,10 @@ def _pins(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> obje
 def _devices(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> object:
     devices: dict[str, dict[str, str]] = {}
     for item in items:
-        if not (found := re.fullmatch(r"([^:=]+):(\w+=.*)", item)):
+        if not re.match(r"[^:=]+:\w+=", item):
             raise click.BadParameter(f"expected NAME:KEY=VALUE, not {item!r}")
-        # A comma starts an option only before a `key=`, as in a target.
-        options = re.findall(r"(\w+)=(.*?)(?:,(?=\w+=)|$)", found[2])
-        devices.setdefault(found[1], {}).update(options)
+        name, options = parse_options("device", item)
+        devices.setdefault(name, {}).update(options)
     return devices
 
 

@@ -1,16 +1,23 @@
-"""`byoc plugins`."""
+"""`byoc plugins` and `byoc new-plugin`: list the installed backends, or scaffold one."""
 
 from __future__ import annotations
 
+import re
+import shlex
+from pathlib import Path
+from string import Template
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from byoc.cli import flags
-from byoc.cli.terminal import show_json, show_table
+from byoc.cli.terminal import show, show_json, show_table
+from core_ir.errors import OptionError
 
 if TYPE_CHECKING:
     from byoc.registry import Plugin
+
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 @click.command()
@@ -52,3 +59,62 @@ def _row(entry: dict[str, Any]) -> list[str]:
         ready if entry["available"] else f"unavailable: {entry['reason']}",
         "\n".join(options),
     ]
+
+
+@click.command("new-plugin")
+@click.argument("name")
+@click.option(
+    "--kind",
+    type=click.Choice(["json", "c"]),
+    default="json",
+    show_default=True,
+    help="Kernels in Python, from a JSON graph, or calls of a C library.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The package's root.  [default: byoc-NAME]",
+)
+def new_plugin(name: str, kind: str, output: Path | None) -> None:
+    """Write an installable package with a working backend called NAME."""
+    _check_name(name)
+    root = output or Path(f"byoc-{name}")
+    files = {root / path: text for path, text in _files(name, kind).items()}
+    try:
+        if existing := [path for path in files if path.exists()]:
+            raise OptionError(f"{existing[0]} exists already: choose another folder with -o")
+        for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+            show(f"Wrote {path}")
+    except OSError as error:
+        raise OptionError(f"cannot write {error.filename or root}: {error.strerror}") from None
+    show(f"\nNext:\n    cd {shlex.quote(str(root))}\n    pip install -e '.[test]'\n    pytest")
+
+
+def _check_name(name: str) -> None:
+    """It becomes a part of names in Python, in C and on PyPI."""
+    from byoc import registry
+
+    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name):
+        raise OptionError(
+            f"cannot call a backend {name!r}: use ASCII letters and digits, starting with a letter,"
+            " with single underscores between them"
+        )
+    ours = [p.name for p in registry.plugins() if p.package == registry.DISTRIBUTION]
+    if name.lower() in ours or f"byoc-{name.lower()}" == registry.DISTRIBUTION:
+        raise OptionError(f"the name {name!r} is taken by {registry.DISTRIBUTION}")
+
+
+def _files(name: str, kind: str) -> dict[Path, str]:
+    """A file that is among both the common templates and the kind's is the two, joined."""
+    names = {"name": name, "Name": "".join(word.capitalize() for word in name.split("_"))}
+    files: dict[Path, str] = {}
+    for folder in (_TEMPLATES / "common", _TEMPLATES / kind):
+        for template in sorted(folder.rglob("*.in")):
+            path = Path(str(template.relative_to(folder).with_suffix("")).replace("NAME", name))
+            text = Template(template.read_text(encoding="utf-8")).substitute(names)
+            files[path] = files.get(path, "") + text
+    return files

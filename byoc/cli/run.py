@@ -10,9 +10,8 @@ from click.core import ParameterSource
 
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
-from byoc.running.arrays import read_arrays, write_arrays
+from byoc.running.arrays import read_arrays, seeded_arrays, write_arrays
 from byoc.running.loading import LoadOptions
-from byoc.running.seeded import seeded_arrays
 from core_ir.types import Array, TensorType
 from json_runtime import Artifact
 from json_runtime.format.artifact import read_artifact

@@ -26,7 +26,7 @@ def _with_calls(function: Function, regions: dict[str, Function], apart: str | N
         if target is None:
             kept += nodes
             continue
-        inputs, outputs = _boundary(nodes, function, returned)
+        inputs, outputs = boundary(nodes, function, returned)
         region = extract("", [(replace(value), value) for value in inputs], nodes, outputs)
         region = replace(region, name=f"{target}_{_digest(region)}", target=target)
         regions[region.name] = region
@@ -41,7 +41,7 @@ def model_of(nodes: Sequence[Node], function: Function) -> IRModule:
     Its inputs are what they read from outside, and its outputs what is read of them. If they
     depend on symbolic sizes, a last input of no elements has those as its other extents.
     """
-    inputs, outputs = _boundary(nodes, function, set(function.results))
+    inputs, outputs = boundary(nodes, function, set(function.results))
     params = [(Value(f"input{i}", value.type), value) for i, value in enumerate(inputs)]
     main = extract(MAIN, params, nodes, outputs)
     if main.sizes:
@@ -79,10 +79,10 @@ def extract(
     return Function(name, tuple(param for param, _ in params), tuple(body), returned)
 
 
-def _boundary(
+def boundary(
     nodes: Sequence[Node], function: Function, returned: set[Value]
 ) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
-    """What the nodes read from outside, constants apart, and what is read of them."""
+    """Find the inputs of some nodes, constants apart, and their outputs that others need."""
     members = set(nodes)
     inputs = dict.fromkeys(
         value

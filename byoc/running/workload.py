@@ -11,8 +11,7 @@ import numpy as np
 
 from byoc.building.build import Build
 from byoc.frontend.source import Source
-from byoc.running.arrays import Inputs, arrays_of
-from byoc.running.seeded import seeded_arrays
+from byoc.running.arrays import Inputs, arrays_of, seeded_arrays
 from byoc.support import arguments
 from core_ir.dim import Symbol, as_symbol, evaluate, symbols
 from core_ir.graph import IF, WHILE, Function, IRModule, Node, Value

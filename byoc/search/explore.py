@@ -10,9 +10,8 @@ from itertools import groupby
 
 from byoc.placement.plan_file import Part
 from byoc.placement.targets import TargetSet
-from byoc.search.cover import Edge, Piece, cheapest_cover
 from byoc.search.measurer import Measurer
-from byoc.search.pieces import Pieces, union
+from byoc.search.pieces import Edge, Piece, Pieces, cheapest_cover, union
 from byoc.search.trial import Cost, Dropped, Entry, Trial
 from core_ir.types import HOST
 

@@ -16,13 +16,11 @@ from typing import Any, TypeAlias
 from byoc.cache import cache_folder
 from byoc.placement.targets import TargetSet
 from byoc.search import worker
-from byoc.search.hardware import machine, survey
-from byoc.search.keys import code_of, keys_of
 from byoc.search.settings import Search
-from byoc.search.shipping import LocalPlugins
-from byoc.search.store import MeasurementStore
-from byoc.search.timing import run_trial
+from byoc.search.store import MeasurementStore, code_of, keys_of
+from byoc.search.timing import machine, run_trial, survey
 from byoc.search.trial import Dropped, Outcome, Setup, Trial
+from byoc.search.worker import LocalPlugins
 from byoc.support import progress
 from byoc.support.isolation import LONGEST_WAIT
 from core_ir.errors import ByocError, OptionError, PluginError

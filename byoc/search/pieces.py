@@ -1,20 +1,29 @@
-"""The overlapping pieces of a model that are worth timing."""
+"""The overlapping pieces of a model that are worth timing, and the cheapest cover by them."""
 
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, pairwise
 from operator import or_
+from typing import TypeAlias
 
 from byoc.placement.composites import is_heavy, offer_whole_then_in_parts
 from byoc.placement.outline import model_of
 from byoc.placement.targets import TargetSet
-from byoc.search.cover import Piece, first_of, members
 from core_ir.dim import Symbol
 from core_ir.graph import EXECUTOR_OPS, IRModule, Node, Origin
 from core_ir.traversal import post_order
 
 _NEIGHBOURHOOD = 4
 """A block ends at a cut that no cut within this many fused groups is narrower than."""
+Piece: TypeAlias = int
+"""A set of positions, as the bits of an integer."""
+WIDTH = 64
+"""The states that are followed from each position. It makes the time linear in the pieces."""
 
 
 class Pieces:
@@ -121,3 +130,66 @@ def _names(node: Node) -> Iterator[str]:
     functions = (inner for body in node.bodies for inner in body.with_bodies())
     origins = (*node.origins, *(origin for function in functions for origin in function.origins))
     return (origin.node for origin in origins)
+
+
+@dataclass(frozen=True)
+class Edge:
+    piece: Piece
+    target: str
+    cost: float
+
+
+@dataclass(frozen=True)
+class _Path:
+    cost: float
+    last: Edge | None = None
+    before: _Path | None = None
+
+
+def members(piece: Piece) -> Iterator[int]:
+    while piece:
+        yield first_of(piece)
+        piece &= piece - 1
+
+
+def first_of(piece: Piece) -> int:
+    return (piece & -piece).bit_length() - 1
+
+
+def cheapest_cover(whole: Piece, edges: Iterable[Edge], width: int = WIDTH) -> list[Edge] | None:
+    """The edges of the cover, by their first positions, or None if there is none.
+
+    A state is what is left to cover, and the next edge must cover the first position of that. So
+    each cover is one path, and states are settled in order. Pieces without gaps give one state at
+    each position. The result is exact unless pieces with gaps give more than `width` at one.
+    """
+    starting: dict[int, list[Edge]] = defaultdict(list)
+    for edge in edges:
+        if not edge.piece & ~whole:
+            starting[first_of(edge.piece)].append(edge)
+    states: dict[int, dict[Piece, _Path]] = defaultdict(dict)
+    states[first_of(whole)][whole] = _Path(0.0)
+    for position in members(whole):
+        for left, path in _followed(states.pop(position, {}), width).items():
+            for edge in starting[position]:
+                if not edge.piece & ~left:
+                    rest, cost = left & ~edge.piece, path.cost + edge.cost
+                    known = states[first_of(rest)]
+                    if rest not in known or cost < known[rest].cost:
+                        known[rest] = _Path(cost, edge, path)
+    end = states[first_of(0)].get(0)
+    return None if end is None else list(_backwards(end))[::-1]
+
+
+def _followed(paths: dict[Piece, _Path], width: int) -> dict[Piece, _Path]:
+    """The cheapest, and the one with most left: single positions can always finish that."""
+    if len(paths) <= width:
+        return paths
+    cheapest = heapq.nsmallest(width, paths, key=lambda left: paths[left].cost)
+    return {left: paths[left] for left in (*cheapest, max(paths))}
+
+
+def _backwards(path: _Path) -> Iterator[Edge]:
+    while path.last and path.before:
+        yield path.last
+        path = path.before

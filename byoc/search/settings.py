@@ -7,7 +7,7 @@ from byoc.running.arrays import Inputs
 from byoc.running.loading import Devices, LoadOptions
 from byoc.support import arguments
 from byoc.support.options import fill
-from byoc.target import Target
+from byoc.target import parse_options
 from core_ir.errors import OptionError
 
 
@@ -55,10 +55,9 @@ def search_of(strategy: object) -> Search | None:
         return None
     if not isinstance(strategy, str) or strategy.partition(":")[0] != "search":
         raise OptionError(f"there is no strategy {strategy!r}: choose 'greedy' or 'search'")
+    name, options = parse_options("strategy", strategy)
     try:
-        spelled = Target.of(strategy)
-        ops = {} if spelled.ops is None else {"ops": spelled.ops}
-        given = vars(fill(_Spelled, {**spelled.options, **ops}, "search"))
+        given = vars(fill(_Spelled, options, name))
     except OptionError as error:
         raise OptionError(f"strategy {str(error).removeprefix('target ')}") from None
     return Search(**given)

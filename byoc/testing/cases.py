@@ -1,4 +1,4 @@
-"""A case: a valid ONNX model, inputs for it, and what the evaluator makes of them."""
+"""A test case: a valid ONNX model, inputs for it, and the evaluator's results."""
 
 from __future__ import annotations
 
@@ -13,11 +13,8 @@ import onnx
 from byoc.backend import EachOp, Rule
 from byoc.frontend import import_onnx
 from byoc.frontend.export import to_onnx
-from byoc.testing.layouts import sketch
-from byoc.testing.open_sizes import MASKS, OPEN, leave_open, masks_for, shapes_at
-from byoc.testing.recipe import Choices, NoCaseError, Recipe
-from byoc.testing.sized_ops import SIZES, model_of
-from byoc.testing.values import SPANS, ValueRange
+from byoc.testing.graphs import sketch
+from byoc.testing.recipe import SPANS, Choices, NoCaseError, Recipe, ValueRange
 from core_ir.errors import ModelError, RunError, UnsupportedError
 from core_ir.evaluate import evaluate
 from core_ir.graph import Function, IRModule
@@ -26,6 +23,34 @@ from core_ir.types import Array, TensorType
 
 INVALID = (NoCaseError, ModelError, RunError, UnsupportedError)
 """What drawing or evaluating raises where the choices do not fit together."""
+OPEN = "open axes"
+"""The name of the choice: a bit for each axis of the first input."""
+MASKS = range(1 << 6)
+SIZED_OPS = {
+    "ConstantOfShape": "(float[?, ?] y) { s = Shape(x) y = ConstantOfShape<value=float[1]{2}>(s) }",
+    "DFT": "(float[?, ?, 2] y) <int64[1] last={2}> { s = Unsqueeze(x, last) y = DFT(s) }",
+    "Dims": "(int64[2] y) { y = Shape(x) }",
+    "MelWeightMatrix": """(float[?, 4] y) <int64 bins={4}, int64 rate={8000}, float top={3000}> {
+        n = Size(x) each = Abs(x) low = ReduceMax<keepdims=0>(each)
+        y = MelWeightMatrix(bins, n, rate, low, top)
+    }""",
+    "NonZero": "(int64[2, ?] y) { positive = Relu(x) y = NonZero(positive) }",
+    "Random": "(float[?, ?] y) { y = RandomUniformLike(x) }",
+    "Range": "(int64[?] y) <int64 one={1}, int64 two={2}> { n = Size(x) y = Range(one, n, two) }",
+    "SelectBoxes": """(int64[?, 3] y) <
+        int64[2] from={0, 1}, int64[2] to={9999999999, 5}, int64[1] first={0}, int64[2] both={0, 1},
+        int64[1] second={1}, int64[1] most={2}, float[1] overlap={0.25}
+    > {
+        corners = Slice(x, from, to) boxes = Unsqueeze(corners, first)
+        means = ReduceMean<keepdims=0>(x, second) scores = Unsqueeze(means, both)
+        y = NonMaxSuppression(boxes, scores, most, overlap)
+    }""",
+    "SortRows": "(float[?] y) { whole = Round(x) y = Unique(whole) }",
+    "STFT": """(float[?, ?, ?, 2] y) <int64[1] last={2}, int64 step={1}, int64 length={4}> {
+        s = Unsqueeze(x, last) y = STFT(s, step, , length)
+    }""",
+}
+_SIZED_OP_SIZES = {"rows": 3, "columns": 5}
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +121,9 @@ def make_case(subject: Subject, choices: Choices, weights: str = "") -> Case | N
 
 def sized_case(subject: Subject) -> Case:
     """The one case for an op of `SIZED_OPS`. It has no choices to shrink."""
-    module = import_onnx(model := model_of(subject.name))
+    module = import_onnx(model := _sized_model(subject.name))
     spans = {param.name: SPANS[0] for param in module.main.params}
-    return Case(subject, {}, "", model, module, [], _runs(model, module, spans, SIZES))
+    return Case(subject, {}, "", model, module, [], _runs(model, module, spans, _SIZED_OP_SIZES))
 
 
 def _as_onnx(function: Function) -> onnx.ModelProto:
@@ -126,3 +151,43 @@ def _runs(
         feeds = {name: spans[name].draw(type_, f"{name} {number}") for name, type_ in types.items()}
         runs.append(Run(feeds, evaluate(module, feeds)))
     return runs
+
+
+def masks_for(function: Function) -> list[int]:
+    """The first axis, the last, all of them, and then each of the others."""
+    bits = [1 << axis for axis in range(function.params[0].rank)]
+    return list(dict.fromkeys([bits[0], bits[-1], sum(bits), *bits])) if bits else []
+
+
+def leave_open(model: onnx.ModelProto, mask: int) -> dict[str, int]:
+    """Name those axes, and the ones that go with them in other inputs. Returns their sizes."""
+    shapes = [tensor.type.tensor_type.shape.dim for tensor in model.graph.input]
+    first = [dim.dim_value for dim in shapes[0]]
+    names = {axis: f"n{axis}" for axis in range(len(first)) if mask >> axis & 1}
+    if not names:
+        raise NoCaseError
+    for shape in shapes:
+        for aligned, dim in enumerate(shape, len(first) - len(shape)):
+            equals = [axis for axis, size in enumerate(first) if size == dim.dim_value]
+            axis = aligned if aligned in equals else next(reversed(equals), None)
+            if axis in names:
+                dim.dim_param = names[axis]
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        for dim in output.type.tensor_type.shape.dim:
+            dim.Clear()
+    return {name: first[axis] for axis, name in names.items()}
+
+
+def shapes_at(model: onnx.ModelProto, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    return {
+        tensor.name: tuple(
+            sizes.get(dim.dim_param, dim.dim_value) for dim in tensor.type.tensor_type.shape.dim
+        )
+        for tensor in model.graph.input
+    }
+
+
+def _sized_model(op: str) -> onnx.ModelProto:
+    head = '<ir_version: 10, opset_import: ["": 21]> main(float[rows, columns] x)'
+    return onnx.parser.parse_model(f"{head} => {SIZED_OPS[op]}")

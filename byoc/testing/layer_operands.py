@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from byoc.testing.fillers import WITH_AXES, fills
-from byoc.testing.use import OpDraft, Sizes
-from byoc.testing.values import ValueRange
+from byoc.testing.op_draft import WITH_AXES, OpDraft, Sizes, fills
+from byoc.testing.recipe import ValueRange
 
 _IMAGES = (3, 4, 4, 5)
 

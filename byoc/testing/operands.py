@@ -10,10 +10,9 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from byoc.testing.fillers import FILLERS, WITH_AXES, fills
 from byoc.testing.layer_operands import draw_filters
-from byoc.testing.use import DTYPES, OpDraft, Sizes
-from byoc.testing.values import ValueRange
+from byoc.testing.op_draft import DTYPES, FILLERS, WITH_AXES, OpDraft, Sizes, fills
+from byoc.testing.recipe import ValueRange
 from core_ir.op import find_op
 from core_ir.ops.quantisation import BYTES, limits
 from core_ir.ops.quantised import QUANTISED_OPS

@@ -1,14 +1,18 @@
-"""The choices that make a case. Replaying them remakes it, and lowering them simplifies it."""
+"""The choices and the values that make a case. Lowering the choices shrinks it."""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from random import Random
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
+
+import numpy as np
 
 from core_ir.dim import evaluate
-from core_ir.types import TensorType
+from core_ir.types import Array, DType, TensorType
 
 T = TypeVar("T")
 
@@ -103,3 +107,28 @@ def _without_last_axis(choices: Choices) -> Choices:
     axes = [name for name in choices if name.startswith(f"{SIZE}axis")]
     moved = {later: choices[earlier] for earlier, later in pairwise(axes)}
     return {_RANK: choices[_RANK] - 1, **moved}
+
+
+@dataclass(frozen=True)
+class ValueRange:
+    """The values from `low` to `high`, both included."""
+
+    low: float
+    high: float
+    step: float = 0.25
+    has_zero: bool = True
+
+    def draw(self, type_: TensorType, seed: str) -> Array:
+        values = np.arange(self.low, self.high + self.step / 2, self.step)
+        if type_.dtype == DType.BOOL:
+            values = np.array([0, 1])
+        elif type_.dtype.is_integer:
+            values = np.unique(np.ceil(values) if type_.dtype.is_signed else np.abs(values) // 1)
+        if not self.has_zero:
+            values = values[values != 0]
+        random = np.random.default_rng(zlib.crc32(seed.encode()))
+        return np.array(random.choice(values, cast(tuple[int], type_.shape)), type_.dtype.numpy)
+
+
+SPANS = (ValueRange(-8, 8), ValueRange(0.25, 8), ValueRange(0.25, 0.75), ValueRange(1, 1.25))
+"""A case uses the first in which its results are finite. Log and Acos need the later ones."""

@@ -11,12 +11,9 @@ from random import Random
 from byoc.backend import EachOp, Rule
 from byoc.placement.match import RuleMatcher
 from byoc.placement.targets import TargetSet
-from byoc.testing.cases import INVALID, Case, Subject, make_case, sized_case
-from byoc.testing.graphs import pattern_of
-from byoc.testing.layouts import sketch
-from byoc.testing.recipe import DTYPE, EITHER, REPEATED, SHAPE, SIZE, Choices, Recipe
-from byoc.testing.sized_ops import SIZED_OPS
-from byoc.testing.values import SPANS
+from byoc.testing.cases import INVALID, SIZED_OPS, Case, Subject, make_case, sized_case
+from byoc.testing.graphs import pattern_of, sketch
+from byoc.testing.recipe import DTYPE, EITHER, REPEATED, SHAPE, SIZE, SPANS, Choices, Recipe
 from core_ir.errors import PluginError
 from core_ir.graph import Function
 from core_ir.op import all_ops

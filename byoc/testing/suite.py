@@ -19,14 +19,19 @@ from byoc.placement.targets import TargetSet, ops_of
 from byoc.report import ByocWarning
 from byoc.support.options import suggest
 from byoc.target import Target
-from byoc.testing.cases import Case, Subject, make_case
-from byoc.testing.checks import CaseRunner, Check, FaultError, fault_of
-from byoc.testing.devices import endures, keeps_bytes
+from byoc.testing.cases import SIZED_OPS, Case, Subject, make_case
+from byoc.testing.checks import (
+    CaseRunner,
+    Check,
+    FaultError,
+    endures,
+    fault_in_child,
+    fault_of,
+    keeps_bytes,
+)
 from byoc.testing.failure import describe, shrunk
-from byoc.testing.isolation import fault_in_child
-from byoc.testing.layouts import LAYOUT, Layout
+from byoc.testing.graphs import LAYOUT, Layout
 from byoc.testing.selection import Selection, select, subjects_of
-from byoc.testing.sized_ops import SIZED_OPS
 from core_ir.op import all_ops
 from core_ir.types import HOST, DType
 from json_runtime.execute.model import EXECUTORS

@@ -57,7 +57,7 @@ def test_sizes_that_a_plan_leaves_open_stay_open():
 def test_a_profile_of_branches_under_aot_searches_once(monkeypatch):
     with priced(monkeypatch) as trials:
         options = {"executor": "aot", "strategy": "search", "cache": False, "runs": 1}
-        monkeypatch.setattr("byoc.search.candidate_timer.CandidateTimer.prepare", lambda *_: None)
+        monkeypatch.setattr("byoc.search.timing.CandidateTimer.prepare", lambda *_: None)
         byoc.profile(branches.MODEL, inputs=branches.FEEDS[0], **options)
     assert len(trials) == 1
 

@@ -4,7 +4,6 @@ import pickle
 from contextlib import contextmanager
 
 import byoc
-from byoc.search import candidate_timer as racer
 from byoc.search import timing, worker
 from core_ir.text import parse
 from support.backends import TextRuntime, backend, only, registered
@@ -51,8 +50,8 @@ def priced(monkeypatch, members=None, **prices):
         return task(wanted, lambda position: None)
 
     monkeypatch.setattr(worker, "run", run)
-    monkeypatch.setattr(racer, "perf_counter", lambda: CLOCK["seconds"])
-    monkeypatch.setattr(racer, "_seconds_waited", lambda: CLOCK["waited"])
+    monkeypatch.setattr(timing, "perf_counter", lambda: CLOCK["seconds"])
+    monkeypatch.setattr(timing, "_seconds_waited", lambda: CLOCK["waited"])
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
     PRICES.clear()
     PRICES.update(prices)

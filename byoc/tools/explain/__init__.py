@@ -17,10 +17,8 @@ from byoc.placement.targets import TargetSet
 from byoc.report import Rejection, by_reason, regions_of, rejections_of, warn_of
 from byoc.target import Target
 from byoc.tools.explain.facts import Crossing, Explanation, TargetShare, WeighedRegion
-from byoc.tools.explain.graph import PlacedGraph, bytes_of
-from byoc.tools.explain.misses import nearest_misses
-from byoc.tools.explain.splits import splits_of
-from byoc.tools.explain.steps import OfferedOp, steps_of, tensor_of
+from byoc.tools.explain.graph import OfferedOp, PlacedGraph, bytes_of, steps_of, tensor_of
+from byoc.tools.explain.reasons import nearest_misses, splits_of
 from byoc.tools.explain.suggestions import suggestions_for
 from core_ir.dim import symbols
 from core_ir.graph import IRModule, Node

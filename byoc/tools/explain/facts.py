@@ -12,9 +12,9 @@ import msgspec
 
 from byoc.report import Reason, ReportedRegion
 from byoc.support import arguments
+from byoc.tools.explain.graph import OfferedOp, TensorInfo
 from byoc.tools.explain.page import write_page
-from byoc.tools.explain.splits import RegionSplit
-from byoc.tools.explain.steps import OfferedOp, TensorInfo
+from byoc.tools.explain.reasons import RegionSplit
 from byoc.tools.explain.suggestions import Suggestion
 from core_ir.errors import OptionError
 

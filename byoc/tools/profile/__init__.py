@@ -1,6 +1,137 @@
-"""Where a model's time goes."""
+"""`byoc.profile`: build a model and time it, beside a build for the host alone."""
 
-from byoc.tools.profile.measure import profile
-from byoc.tools.profile.result import Profile
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from timeit import repeat
+from typing import Any
+
+from byoc.building.build import BuiltArtifact
+from byoc.driver import configure
+from byoc.frontend.source import Source
+from byoc.placement.targets import TargetSet
+from byoc.report import warn_of
+from byoc.running.arrays import Inputs
+from byoc.running.loading import Devices, LoadOptions
+from byoc.running.workload import Workload
+from byoc.support import arguments, progress
+from byoc.target import Target
+from byoc.tools.profile.accounts import Accounts, trace_of
+from byoc.tools.profile.result import Profile, RegionTime, chief_node
+from core_ir.cost import at_sizes, operation_count
+from json_runtime.execute.timeline import timed
+from json_runtime.format.program import If
 
 __all__ = ["Profile", "profile"]
+
+
+_WARM_UP_RUNS = 2
+_NOISE_FACTOR, _NOISE_SECONDS = 1.1, 5e-6
+"""A region must lose by this much before it counts as slower."""
+
+
+def profile(
+    model: Source,
+    targets: Iterable[Target | str] = (),
+    *,
+    inputs: Inputs | None = None,
+    runs: int = 20,
+    threads: int | None = None,
+    devices: Devices | None = None,
+    simulate: bool = False,
+    keep_open: bool = False,
+    **options: Any,
+) -> Profile:
+    """Build a model as `partition_and_build` does, and time each of its kernels, copies and hooks.
+
+    Args:
+        inputs: Arrays by name, or an .npz file. Without them, seeded values.
+        runs: Each time is the median of this many, after a warm-up.
+        threads, devices: As in `load`.
+        simulate: Give each device the option `simulate=True`.
+        keep_open: Compile for any value of the sizes that `shapes` leaves open. By default the
+            inputs' shapes fix them.
+        options: The others of `partition_and_build`.
+    """
+    arguments.integer("runs", runs, least=1)
+    build, loading = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
+    work = Workload.of(model, build, inputs, keep_open)
+    partitioned, artifact = build.compile_with_fallback(module := work.simplified(build))
+    with loading.load(artifact) as loaded:
+        times = repeat(partial(loaded.run, work.feeds), number=1, repeat=_WARM_UP_RUNS + runs)
+    measure = partial(_measure, work, runs, loaded.threads, loading)
+    plain = replace(build.greedy_with(build.target_set), executor="auto")
+    accounts = measure(artifact if _can_be_stepped(artifact) else plain.finish(partitioned))
+    weights, regions = _operations_by_node(work), list(accounts.regions())
+    host = build.target_set.host.name
+    if any(region.target != host for region in regions):
+        alone = plain.greedy_with(_host_first(build.target_set)).compile(module)
+        elsewhere = {n for r in alone.report.regions if r.target != host for n in r.nodes}
+        on_host = measure(alone).seconds_by_node(weights)
+        regions = [
+            region
+            if region.target == host or elsewhere.intersection(region.nodes)
+            else replace(region, host_seconds=sum(on_host.get(node, 0) for node in region.nodes))
+            for region in regions
+        ]
+    warnings = [*artifact.report.warnings, *filter(None, map(_warning, regions))]
+    warn_of(warnings)
+    return Profile(
+        executor=artifact.executor,
+        threads=loaded.threads,
+        runs=runs,
+        inputs=work.types,
+        seconds=median(times[_WARM_UP_RUNS:]),
+        regions=regions,
+        steps=list(accounts.steps.values()),
+        seconds_by_node=accounts.seconds_by_node(weights),
+        warnings=warnings,
+        trace=trace_of(accounts, artifact.report.regions),
+    )
+
+
+def _measure(
+    work: Workload, runs: int, threads: int, loading: LoadOptions, artifact: BuiltArtifact
+) -> Accounts:
+    with timed(artifact, threads, loading.narrowed_to(artifact).options_for(artifact)) as run:
+        spans = [run(work.feeds) for _ in progress.track(range(_WARM_UP_RUNS + runs), "Timing")]
+    return Accounts(artifact, spans[_WARM_UP_RUNS:])
+
+
+def _can_be_stepped(artifact: BuiltArtifact) -> bool:
+    """aot's branches share their buffers in a way that only its own function can follow."""
+    has_branch = any(isinstance(each, If) for each in artifact.program.instructions)
+    return not (artifact.executor == "aot" and has_branch)
+
+
+def _host_first(target_set: TargetSet) -> TargetSet:
+    """The targets stay, for the ops that the host lacks."""
+    host = replace(target_set.host, target=Target(target_set.host.name))
+    others = (target for target in target_set.targets if target.name != host.name)
+    return replace(target_set, targets=(host, *others), pins={})
+
+
+def _operations_by_node(work: Workload) -> Mapping[str, int]:
+    counts: Counter[str] = Counter()
+    for node in work.module.main.all_nodes:
+        names = [o.node for o in node.origins] or [value.name for value in node.outputs[:1]]
+        counts.update(dict.fromkeys(names, at_sizes(operation_count(node), work.sizes)))
+    return counts
+
+
+def _warning(region: RegionTime) -> str | None:
+    on_host = region.host_seconds
+    if on_host is None or region.seconds <= on_host * _NOISE_FACTOR + _NOISE_SECONDS:
+        return None
+    others = f" and {len(region.nodes) - 1} more" if region.nodes[1:] else ""
+    nodes = f"{chief_node(region.nodes, region.ops) or region.symbol}{others}"
+    around = region.copy_seconds + region.hook_seconds
+    overhead = f", {around * 1e3:.3f} ms of it in copies and hooks" if around else ""
+    return (
+        f"{nodes} would take {on_host * 1e3:.3f} ms on the host, but the region {region.symbol}"
+        f" takes {region.seconds * 1e3:.3f} ms{overhead}"
+    )

@@ -1,22 +1,25 @@
-"""From the spans of some runs to the time and arithmetic of each step, region and ONNX node."""
+"""From the timed steps of some runs to each region's and node's time, and to a trace."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from statistics import median
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from byoc.building.build import BuiltArtifact
-from byoc.tools.profile.owners import owners
+from byoc.report import ReportedRegion
+from byoc.support.wording import tally
 from byoc.tools.profile.result import RegionTime, StepTime
 from core_ir.cost import at_sizes, operation_count
 from core_ir.graph import Node
 from core_ir.rewrite import inline_fused
 from core_ir.types import HOST
 from json_runtime.execute.timeline import DeviceHook, TimedStep
-from json_runtime.format.program import Call, Close, Copy, Open, walk
+from json_runtime.format.program import Call, Close, Copy, Instruction, Open, walk
 from json_runtime.format.sizes import SizeResolver
 
 StepKey: TypeAlias = int | DeviceHook
+_PROCESS = 1
 
 
 class Accounts:
@@ -113,3 +116,92 @@ def _seconds_by_step(run: Sequence[TimedStep]) -> Mapping[StepKey, float]:
 
 def _duration(run: Sequence[TimedStep]) -> float:
     return run[-1].end - run[0].start if run else 0
+
+
+def owners(artifact: BuiltArtifact) -> dict[int, int]:
+    """From positions in `walk` to positions in the report's regions."""
+    instructions = list(walk(artifact.program.instructions))
+    asked = _calls_asked_for(artifact)
+    of_calls = {}
+    for position, call in enumerate(instructions):
+        if isinstance(call, Call):
+            # Link keeps the order of calls, and drops only those that a view replaces.
+            known_as = call.symbol, [origin.node for origin in call.origins]
+            of_calls[position] = next(region for region, each in asked if each == known_as)
+    served = {i: _call_served(artifact, instructions, i) for i in range(len(instructions))}
+    return {position: of_calls[call] for position, call in served.items() if call is not None}
+
+
+def _calls_asked_for(artifact: BuiltArtifact) -> Iterator[tuple[int, tuple[str, list[str]]]]:
+    for position, region in enumerate(artifact.report.regions):
+        if (calls := artifact.generated[region.target].calls.get(region.symbol)) is None:
+            yield position, (region.symbol, region.nodes)
+        for call in calls or ():
+            yield position, (call.symbol, [origin.node for origin in call.origins])
+
+
+def _call_served(
+    artifact: BuiltArtifact, instructions: Sequence[Instruction], position: int
+) -> int | None:
+    """An upload serves the first call that reads it, and a download the last that wrote it."""
+    program, instruction = artifact.program, instructions[position]
+    later, earlier = range(position + 1, len(instructions)), range(position - 1, -1, -1)
+    if isinstance(instruction, Open | Close):
+        neighbour = position + 1 if isinstance(instruction, Open) else position - 1
+        return neighbour if isinstance(instructions[neighbour], Call) else None
+    if not isinstance(instruction, Copy):
+        return position if isinstance(instruction, Call) else None
+    source, target = instruction.buffers
+    on_device, search = (
+        (target, later) if program.buffers[source].device == HOST else (source, earlier)
+    )
+    if (device := program.buffers[on_device].device) == HOST:
+        return None
+    nearest = None  # for a tensor that goes through control flow, and so changes its buffer
+    for i in search:
+        if isinstance(call := instructions[i], Call):
+            if program.root(on_device) in map(program.root, call.buffers):
+                return i
+            if nearest is None and any(program.buffers[b].device == device for b in call.buffers):
+                nearest = i
+    return nearest
+
+
+def trace_of(accounts: Accounts, regions: Sequence[ReportedRegion]) -> dict[str, Any]:
+    """Each device has a track, on which a region's slice holds those of its steps."""
+    devices = list(dict.fromkeys([HOST, *(step.device for step in accounts.steps.values())]))
+    tracks = {device: number for number, device in enumerate(devices, 1)}
+    events = [_metadata_event("process_name", tracks[HOST], "byoc")]
+    events += [_metadata_event("thread_name", track, device) for device, track in tracks.items()]
+    events += _slices(accounts, regions, tracks)
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _metadata_event(kind: str, track: int, name: str) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": _PROCESS, "tid": track, "args": {"name": name}}
+
+
+def _slices(
+    accounts: Accounts, regions: Sequence[ReportedRegion], tracks: dict[str, int]
+) -> Iterator[dict[str, Any]]:
+    run = accounts.typical_run
+
+    def around(spans: Sequence[TimedStep], kind: str, name: str, device: str) -> dict[str, Any]:
+        # In eighths of a microsecond, which add up exactly: a slice must end within its parent.
+        start, end = (round((t - run[0].start) * 8e6) / 8 for t in (spans[0].start, spans[-1].end))
+        where = {"pid": _PROCESS, "tid": tracks[device], "ts": start, "dur": end - start}
+        return {"ph": "X", "cat": kind, "name": name, **where}
+
+    for owner, group in groupby(run, lambda span: accounts.owners.get(span.step)):
+        spans = list(group)
+        if owner is not None:
+            region = regions[owner]
+            facts = {"target": region.target, "ops": tally(region.ops)}
+            yield around(spans, "region", region.symbol, region.device) | {"args": facts}
+        for span in spans:
+            step = accounts.steps[span.step]
+            name = f"{tally(step.ops)}: {step.label}" if step.nodes else step.name
+            known = {"symbol": step.name, "nodes": step.nodes, "GFLOP/s": step.gflops}
+            known = {"bytes": step.bytes // step.count} if step.kind == "copy" else known
+            args = {key: fact for key, fact in known.items() if fact and step.kind != "hook"}
+            yield around([span], step.kind, name, step.device) | {"args": args}

@@ -1,26 +1,40 @@
-"""What results are compared with: onnxruntime with no optimisation, or the IR's evaluator."""
+"""The reference results, and whether rounding explains a difference from them.
+
+The reference is onnxruntime with no optimisation, or the IR's evaluator. To learn how far rounding
+can move a result, the model is evaluated twice with every float nudged, in opposite directions. A
+sum that cancels, a quantiser near a half and a long chain of layers then each show their spread.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto
 
+from byoc.backend import tolerance_of
 from byoc.frontend.export import hidden_sizes, to_onnx
 from byoc.frontend.formats import IR_TEXT, format_of
 from byoc.frontend.source import Source
+from byoc.running.comparison import where_wrong
 from byoc.running.workload import sizes_of
+from byoc.tools.verify.result import Verdict
 from core_ir.dim import Symbol
-from core_ir.errors import OptionError, UnsupportedError
+from core_ir.errors import ByocError, OptionError, UnsupportedError
 from core_ir.evaluate import Evaluator
-from core_ir.graph import Constant, Function, IRModule, Node
-from core_ir.types import Array
+from core_ir.graph import EXECUTOR_OPS, MAIN, Constant, Function, IRModule, Node
+from core_ir.rewrite import expand_composites, map_functions, without_dead_nodes
+from core_ir.types import Array, DType, TensorType
 from json_runtime.format.randomness import RANDOM_INPUTS
 
 ONNXRUNTIME, EVALUATOR = "onnxruntime", "evaluator"
 _FATAL_ONLY = 4
+_NUDGE = 0.1
+"""Of the tolerance."""
+_TYPICAL_MARGIN, _WORST_MARGIN = 3, 4
+"""How much larger than the spread an error may be: in its root mean square, and in one element."""
 
 
 class Expected(NamedTuple):
@@ -126,3 +140,102 @@ def _in_onnxruntime(
         return list(session.run(None, dense(feeds)))
     except Exception as error:  # onnxruntime's errors have no base class of their own
         raise UnsupportedError(f"onnxruntime says: {' '.join(str(error).split())}") from None
+
+
+def compared(got: Array, expected: Array, precision: str) -> Verdict:
+    """By the tolerance alone. Elements of which the reference makes a NaN are not judged."""
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return Verdict("wrong", details=f"is {TensorType.of(got)}, not {TensorType.of(expected)}.")
+    tolerance = tolerance_of(TensorType.of(expected).dtype, precision)
+    errors = _errors(got, expected, expected)
+    worst = float(errors.max(initial=0))
+    wrong = errors > tolerance if tolerance else got != expected
+    if not wrong.any():
+        return Verdict("right", worst, tolerance)
+    details = where_wrong(got, expected, np.asarray(wrong))
+    return Verdict("wrong", worst if np.isfinite(worst) else None, tolerance, details)
+
+
+def judged(
+    module: IRModule,
+    feeds: Mapping[str, Array],
+    got: Sequence[Array],
+    expected: Sequence[Array],
+    precision: str,
+) -> list[Verdict]:
+    """For each result of the module."""
+    verdicts = [compared(*pair, precision) for pair in zip(got, expected, strict=True)]
+    if doubtful := [i for i, verdict in enumerate(verdicts) if not verdict.passes]:
+        results = tuple(module.main.results[i] for i in doubtful)
+        needed = IRModule({MAIN: without_dead_nodes(replace(module.main, results=results))})
+        for i, *nudged in zip(doubtful, *_nudged_both_ways(needed, feeds, precision), strict=False):
+            if nudged and _is_rounding(got[i], expected[i], *nudged):
+                verdicts[i] = replace(verdicts[i], status="rounding", details="")
+    return verdicts
+
+
+def _is_rounding(got: Array, expected: Array, up: Array, down: Array) -> bool:
+    if len({got.shape, expected.shape, up.shape, down.shape}) > 1:
+        return up.shape != down.shape  # a size that depends on data
+    errors, spread = _errors(got, expected, expected), _errors(up, down, expected)
+    spread = np.where(np.isfinite(spread), spread, 0)
+    return bool(
+        errors.max() <= _WORST_MARGIN * spread.max()
+        and np.linalg.norm(errors.ravel()) <= _TYPICAL_MARGIN * np.linalg.norm(spread.ravel())
+    )
+
+
+def _errors(a: Array, b: Array, expected: Array) -> Array:
+    """Relative to each element and to a typical one, as it may be the difference of large ones."""
+    size = np.abs(expected.astype(np.float64))
+    is_float = expected.dtype.kind == "f"
+    # Masks hold the lowest float, which says nothing of the other elements.
+    ordinary = size[
+        (size > 0) & (size < (np.finfo(expected.dtype).max / 2 if is_float else np.inf))
+    ]
+    typical = float(np.median(ordinary)) if ordinary.size else 1.0
+    # Below this a float loses digits, or is flushed to 0.
+    typical = max(typical, float(np.finfo(expected.dtype).tiny)) if is_float else typical
+    with np.errstate(all="ignore"):
+        errors = np.abs(a.astype(np.float64) - b) / (size * is_float + typical)
+    return np.where((a == b) | np.isnan(size), 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def _nudged_both_ways(
+    module: IRModule, feeds: Mapping[str, Array], precision: str
+) -> list[list[Array]]:
+    """Nothing if the nudged model cannot run, and then no error is excused."""
+    main = map_functions(module, expand_composites).main
+    runs = [_Nudged(sizes_of(module, feeds), precision, way) for way in (1, -1)]
+    try:
+        return [
+            run.function(main, [run.nudged(feeds[p.name]) for p in main.params]) for run in runs
+        ]
+    except ByocError:
+        return []
+
+
+class _Nudged(Reference):
+    def __init__(self, sizes: dict[Symbol, int], precision: str, way: int) -> None:
+        super().__init__({}, sizes)
+        self._precision, self._way = precision, way
+        self._random = np.random.default_rng(0)
+
+    def node(self, node: Node, arrays: Sequence[Array | None]) -> list[Array]:
+        if scale := node.attrs.get("y_scale"):  # a quantised op rounds inside, from integers
+            nudged = scale * (1 + self._step(DType.FLOAT32))
+            node = replace(node, attrs={**node.attrs, "y_scale": nudged})
+        results = super().node(node, arrays)
+        return results if node.op in EXECUTOR_OPS else list(map(self.nudged, results))
+
+    def nudged(self, array: Array) -> Array:
+        """Whole numbers stay: they are masks, counts or levels, which nothing rounds."""
+        if array.dtype.kind != "f":
+            return array
+        step = array.dtype.type(self._step(TensorType.of(array).dtype))
+        steps = np.where(self._random.integers(2, size=array.shape, dtype=bool), step, -step)
+        with np.errstate(all="ignore"):
+            return np.where(array == np.rint(array), array, array + array * steps)
+
+    def _step(self, dtype: DType) -> float:
+        return self._way * _NUDGE * tolerance_of(dtype, self._precision)

@@ -16,8 +16,7 @@ from byoc.frontend.protos import schema_of
 from byoc.placement.targets import TargetSet
 from byoc.running.arrays import write_arrays
 from byoc.target import Target
-from byoc.tools.verify.narrowing import Fault, RegionBisector
-from byoc.tools.verify.pieces import Piece
+from byoc.tools.verify.narrowing import Fault, Piece, RegionBisector
 from byoc.tools.verify.reference import expected_of
 from core_ir.errors import ByocError, OptionError, UnsupportedError
 from core_ir.graph import Node

@@ -3,7 +3,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from byoc.search.cover import Edge, cheapest_cover
+from byoc.search.pieces import Edge, cheapest_cover
 
 EDGES = st.lists(st.builds(Edge, st.integers(1, 63), st.just("t"), st.integers(0, 9)), max_size=14)
 

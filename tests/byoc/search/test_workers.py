@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import byoc
-from byoc.search import measurer as bench
+from byoc.search import measurer
 from core_ir.text import parse
 from support.backends import TextRuntime, backend, registered
 from support.priced import chain
@@ -64,7 +64,7 @@ def test_a_plugin_that_cannot_be_sent_is_named():
 
 def test_an_executor_that_fails_or_is_mixed_is_refused(monkeypatch):
     with registered(backend("host")), ThreadPoolExecutor(1) as executor:
-        monkeypatch.setattr(bench, "_answer", lambda *job: (("another processor", 1), {}))
+        monkeypatch.setattr(measurer, "_answer", lambda *job: (("another processor", 1), {}))
         with pytest.raises(byoc.OptionError, match="workers are not alike"):
             search(["Exp"], [], executor=executor)
         executor.shutdown()

@@ -18,7 +18,7 @@ from string import Template
 from typing import Any
 
 from byoc.support.files import writing
-from byoc.tools.explain.steps import OfferedOp
+from byoc.tools.explain.graph import OfferedOp
 from core_ir.errors import OptionError
 
 _SCRIPTS = ("text", "tree", "solvers", "layout", "draw", "view", "panel", "details", "main")

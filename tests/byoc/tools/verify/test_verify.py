@@ -184,7 +184,7 @@ def test_a_wrong_pass_is_named(monkeypatch):
         main = replace(module.main, nodes=tuple(nodes), results=last.operands)
         return replace(module, functions={"main": main}, output_names=("y",))
 
-    for home in ("byoc.building.build", "byoc.tools.verify.whole"):
+    for home in ("byoc.building.build", "byoc.tools.verify"):
         monkeypatch.setattr(f"{home}.SIMPLIFY", (drop_the_last_node,))
     (finding,) = verify(network(), []).findings
     assert "after the pass drop_the_last_node" in str(finding)

@@ -1,4 +1,4 @@
-"""One use of an op, while its operands and attributes are being chosen."""
+"""One use of an op while its operands and attributes are drawn, and the table of drawers."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any, TypeVar, cast
 
 import onnx.defs
 
-from byoc.testing.recipe import SHAPE, NoCaseError, Recipe
-from byoc.testing.values import ValueRange
+from byoc.testing.recipe import SHAPE, NoCaseError, Recipe, ValueRange
 from core_ir.graph import Value
 from core_ir.op import find_op
 from core_ir.ops.quantisation import BYTES
@@ -26,6 +25,9 @@ DTYPES = tuple(dict.fromkeys([DType.FLOAT32, DType.INT64, DType.INT32, *reversed
 """Every element type, the usual ones first."""
 
 _ONNX_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
+FILLERS: dict[str, Filler] = {}
+WITH_AXES = (1, 2, 3, 4)
+"""The ranks of an operand that needs at least one axis."""
 
 
 @dataclass(frozen=True)
@@ -140,3 +142,14 @@ def _onnx_dtypes(op: str, position: int) -> tuple[DType, ...]:
     inputs = [i for i in onnx.defs.get_schema(op).inputs if i.name not in attributes]
     allowed = inputs[min(position, len(inputs) - 1)].types
     return tuple(d for d in DTYPES if f"tensor({_ONNX_NAMES.get(d, d)})" in allowed)
+
+
+Filler = Callable[[OpDraft], None]
+
+
+def fills(*ops: str) -> Callable[[Filler], Filler]:
+    def register(filler: Filler) -> Filler:
+        FILLERS.update(dict.fromkeys(ops, filler))
+        return filler
+
+    return register
