@@ -22,8 +22,7 @@ import zoo
 import byoc
 from json_runtime.format.artifact import read_artifact
 from json_runtime.format.sizes import SizeResolver
-from json_runtime.memory.arenas import ArenaPlanner
-from json_runtime.memory.planner import peak_bytes
+from json_runtime.memory.planner import ArenaPlanner, peak_bytes
 
 LOADS = 3
 COLUMNS = [

@@ -15,7 +15,7 @@ import zoo
 
 import byoc
 from json_runtime.format.sizes import SizeResolver, sizes_of_inputs
-from json_runtime.memory.arenas import ArenaPlanner
+from json_runtime.memory.planner import ArenaPlanner
 
 CHECKED = [(1, 1), (8, 1), (2, 2), (3, 7), (5, 33), (8, 64), (4, 129), (6, 17), (7, 31), (1, 512)]
 TIMED = [(1, 16), (1, 128), (8, 32)]

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from byoc.building.build import Build, BuiltArtifact
-from byoc.building.requirement import require_known_target
-from byoc.building.strategy import SearchResult, Strategy
+from byoc.building.strategy import SearchResult, Strategy, require_known_target
 from byoc.frontend.source import Shapes, Source
 from byoc.passes.manager import PassManager
 from byoc.placement.replay import PartitionInput, targets_needed
@@ -17,20 +16,20 @@ from byoc.report import warn_of
 from byoc.search.settings import Search, search_of
 from byoc.support import arguments
 from byoc.support.arguments import PathLike
-from byoc.support.options import suggest
 from byoc.target import Target
 from core_ir.errors import OptionError
+from json_runtime.plugin.errors import suggest
 
 
 def partition_and_build(
     model: Source,
     targets: Iterable[Target | str] = (),
     *,
-    host: Target | str = "llvm",
-    fallback: Target | str | None = "ort",
-    executor: str = "auto",
+    host: Target | str = arguments.DEFAULT_HOST,
+    fallback: Target | str | None = arguments.DEFAULT_FALLBACK,
+    executor: str = arguments.DEFAULT_EXECUTOR,
     shapes: Shapes | None = None,
-    strategy: str | Search = "greedy",
+    strategy: str | Search = arguments.DEFAULT_STRATEGY,
     plan: PathLike | None = None,
     save_plan: PathLike | None = None,
     pin: Mapping[str, str] | None = None,

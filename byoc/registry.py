@@ -7,7 +7,7 @@ implements the hook `byoc_backends`. Whatever is wrong with one plugin stays wit
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, is_dataclass, replace
 from functools import cache
 from importlib import metadata
 
@@ -15,10 +15,10 @@ import pluggy
 
 from byoc.backend import API_VERSION, Backend
 from byoc.support import arguments
-from byoc.support.blame import summary
-from byoc.support.options import describe, suggest
 from core_ir.errors import PluginError
 from json_runtime import Runtime, register_runtime, unregister_runtime
+from json_runtime.plugin.errors import suggest, summary
+from json_runtime.plugin.options import describe
 
 __all__ = ["find"]
 
@@ -165,7 +165,16 @@ def _require_contract(backend: type[Backend]) -> None:
         )
     if backend.__abstractmethods__:
         raise PluginError(f"it does not define {' or '.join(sorted(backend.__abstractmethods__))}")
-    describe(backend.Options)
+    if not is_dataclass(backend.Options):
+        raise PluginError("its Options is not a dataclass")
+    for option in describe(backend.Options):
+        subject = f"its option {option.name!r}"
+        if option.default is MISSING:
+            raise PluginError(f"{subject} has no default")
+        if option.name in ("name", "ops"):
+            raise PluginError(f"{subject} has a name that Target keeps for itself")
+        if not option.is_scalar:
+            raise PluginError(f"{subject} is not a bool, int, float, str or Literal")
 
 
 def _clash(plugin: Plugin, earlier: Iterable[Plugin]) -> str | None:

@@ -11,7 +11,7 @@ import msgspec
 
 from byoc.placement.partition import Partitioned
 from byoc.placement.place import Declined, Remark, offered_as
-from byoc.placement.search_summary import SearchSummary
+from byoc.placement.plan import SearchSummary
 from byoc.support.wording import and_more, tally
 from core_ir.graph import CALL, DEVICE_COPY, IRModule
 from core_ir.types import HOST, TensorType
@@ -160,14 +160,14 @@ def rejections_of(remarks: Iterable[Remark]) -> list[Rejection]:
     for remark in remarks:
         if isinstance(remark, Declined):
             for origin in remark.node.origins:
-                reason = remark.reason + offered_as(remark.node, origin.op)
+                reason = remark.reason.text + offered_as(remark.node, origin.op)
                 rejection = Rejection(origin.node, origin.op, remark.target, reason)
                 found.setdefault((origin.node, remark.target), rejection)
     return list(found.values())
 
 
 @dataclass(frozen=True)
-class Reason:
+class RejectionGroup:
     """The ONNX nodes of which a target said the same."""
 
     target: str
@@ -181,12 +181,12 @@ class Reason:
         return tally(self.ops) if self.nodes[1:] else f"{self.ops[0]} {self.nodes[0]!r}"
 
 
-def by_reason(rejected: Iterable[Rejection]) -> list[Reason]:
+def by_reason(rejected: Iterable[Rejection]) -> list[RejectionGroup]:
     """The commonest first."""
-    groups: dict[tuple[str, str], Reason] = {}
+    groups: dict[tuple[str, str], RejectionGroup] = {}
     for each in rejected:
         key = each.target, each.reason
-        group = groups.setdefault(key, Reason(*key, [], []))
+        group = groups.setdefault(key, RejectionGroup(*key, [], []))
         group.ops.append(each.op)
         group.nodes.append(each.node)
     return sorted(groups.values(), key=lambda group: -len(group.nodes))

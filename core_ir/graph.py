@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from core_ir.dim import Symbol, Symbolic, symbols
-from core_ir.types import HOST, Array, TensorType, Typed
+from core_ir.types import HOST, Array, Origin, TensorType, Typed
 
 __all__ = ["Constant", "Function", "IRModule", "Node", "Origin", "Value"]
 
@@ -86,14 +86,6 @@ class Constant(Value):
         view = np.asarray(data).view()
         view.flags.writeable = False
         return cls(name, TensorType.of(view), view)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A node of the ONNX file: its name, made unique if it was not, and its op type."""
-
-    node: str
-    op: str
 
 
 @dataclass(frozen=True)

@@ -129,3 +129,15 @@ class Typed:
     @property
     def rank(self) -> int:
         return len(self.type.shape)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A node of the ONNX file."""
+
+    node: str
+    """Its name, made unique if it was not."""
+    op: str
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.node!r}"

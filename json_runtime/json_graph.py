@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from core_ir.dim import Symbolic
 from core_ir.dim_text import parse_dim
 from core_ir.errors import ArtifactError
-from core_ir.types import DType
-from json_runtime.format.records import Natural, Origin, Record, Tensor, decode_versioned
+from core_ir.types import DType, Origin
+from json_runtime.format.records import Natural, Record, Tensor, decode_versioned
 from json_runtime.format.sizes import SizeResolver
 
 __all__ = ["json_schema"]

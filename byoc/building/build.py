@@ -8,25 +8,24 @@ from functools import partial
 
 from byoc.building.generation import CodegenError, by_target, compile_program, generate
 from byoc.building.recovery import Culprit, exclusions_of, failures_of, find_culprits
-from byoc.building.requirement import require_everything
-from byoc.building.strategy import Strategy
+from byoc.building.strategy import Strategy, require_everything
 from byoc.building.warnings import warnings_of
 from byoc.cache.disk import enabled_if
 from byoc.frontend.source import Shapes, Source
 from byoc.generated import Generated
 from byoc.passes import SIMPLIFY
 from byoc.passes.manager import PassManager
-from byoc.placement.keep_functions import read_for_targets
+from byoc.placement.composites import read_for_targets
 from byoc.placement.partition import Partitioned, with_origins
 from byoc.placement.replay import PartitionInput
 from byoc.placement.targets import TargetSet
 from byoc.program import choose_executor, link
 from byoc.report import Report, report_of
 from byoc.support import progress
-from byoc.support.blame import blaming
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.graph import IRModule
 from json_runtime import Artifact
+from json_runtime.plugin.errors import blaming
 
 
 @dataclass(frozen=True, eq=False)

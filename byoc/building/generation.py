@@ -11,12 +11,12 @@ from byoc.generated import Generated
 from byoc.passes.manager import PassManager
 from byoc.placement.targets import TargetSet
 from byoc.support import progress
-from byoc.support.blame import blaming
 from core_ir.errors import PluginError
 from core_ir.graph import IRModule
 from core_ir.loops.ir import Kernel
 from core_ir.text import to_text
 from json_runtime import RuntimeModule
+from json_runtime.plugin.errors import blaming
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,10 @@ from byoc.placement.outline import outline
 from byoc.placement.place import leaves
 from byoc.placement.targets import Exclusions, TargetSet
 from byoc.report import Failure
-from byoc.support.blame import blaming, summary, trying
+from byoc.support.progress import trying
 from core_ir.errors import PluginError
 from core_ir.graph import MAIN, Function, IRModule, Node
+from json_runtime.plugin.errors import blaming, summary
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,13 @@ from typing import TypeAlias
 from byoc.frontend.functions import IsKeptWhole
 from byoc.frontend.source import Shapes, Source, read_model
 from byoc.placement.partition import Partitioned
-from byoc.placement.plan_file import Plan, check_destination, read_plan
+from byoc.placement.plan import Plan, SearchSummary, check_destination, read_plan
 from byoc.placement.replay import PartitionInput, other_shapes, plan_of, replay
-from byoc.placement.search_summary import SearchSummary
+from byoc.placement.targets import TargetSet
+from byoc.report import by_reason, rejections_of
 from byoc.support.arguments import PathLike, optional_path
-from core_ir.errors import OptionError
+from byoc.support.wording import counted, tally
+from core_ir.errors import OptionError, UnsupportedError
 from core_ir.graph import IRModule
 
 SearchResult: TypeAlias = tuple[Plan, SearchSummary, tuple[str, ...]]
@@ -66,3 +68,33 @@ class Strategy:
         if self.save_plan:
             (plan or plan_of(partitioned, partition_input)).save(self.save_plan)
         return replace(partitioned, search=summary, warnings=warnings)
+
+
+_MOST_REASONS = 12
+
+
+def require_known_target(target_set: TargetSet, target: str | None) -> None:
+    if target is not None and not target_set.has(target):
+        raise OptionError(
+            f"cannot require {target!r}, which is not in this build."
+            f" It has: {', '.join(target_set.backends)}."
+        )
+
+
+def require_everything(partitioned: Partitioned, target: str | None) -> None:
+    """Fail if any region is another target's, and say why each of its nodes is."""
+    others = [region for region in partitioned.module.regions if region.target != target]
+    if target is None or not others:
+        return
+    left = {origin: region.target for region in others for origin in region.origins}
+    names = {origin.node for origin in left}
+    said = [r for r in rejections_of(partitioned.remarks) if r.target == target and r.node in names]
+    lines = [f"{group.subject}: {group.reason}" for group in by_reason(said)]
+    lines[_MOST_REASONS:] = lines[_MOST_REASONS:] and ["... and more, which `byoc explain` lists"]
+    names.difference_update(rejection.node for rejection in said)
+    for taker in dict.fromkeys(region.target for region in others):
+        if ops := [o.op for o, home in left.items() if home == taker and o.node in names]:
+            lines.append(f"{tally(ops)}: went to {taker}, which is asked earlier")
+    amount = counted(len(left), "node") if left else counted(len(others), "region")
+    headline = f"the target {target!r} is required to take everything, but left {amount}"
+    raise UnsupportedError("\n  ".join([headline, *lines]))

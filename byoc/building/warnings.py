@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from difflib import get_close_matches
 
 from byoc.backend import Rule
 from byoc.placement.partition import Partitioned
@@ -12,6 +11,7 @@ from byoc.support.wording import and_more, tally
 from core_ir.graph import IRModule
 from core_ir.op import all_ops
 from core_ir.types import HOST
+from json_runtime.plugin.errors import did_you_mean, nearest
 
 
 def warnings_of(partitioned: Partitioned, target_set: TargetSet) -> list[str]:
@@ -99,7 +99,5 @@ def _in_list(target: Candidate, module: IRModule) -> Iterator[str]:
             yield f"ops= of {target.name!r} lists {op!r}, which is never offered. {hint}"
 
 
-def _hint(op: str) -> str | None:
-    by_lower_case = {name.lower(): name for name in all_ops()}
-    near = get_close_matches(op.lower(), by_lower_case, n=1, cutoff=0.85)
-    return f"Did you mean {by_lower_case[near[0]]!r}?" if near else None
+def _hint(op: str) -> str:
+    return did_you_mean(nearest(op, all_ops(), cutoff=0.85))

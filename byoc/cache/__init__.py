@@ -1,7 +1,6 @@
 """What is slow to make again, kept between builds. A backend may have a cache of its own."""
 
-from byoc.cache.disk import DiskCache
-from byoc.cache.upkeep import cache_folder
+from byoc.cache.disk import DiskCache, cache_folder
 
 Shelf = DiskCache
 

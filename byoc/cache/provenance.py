@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -141,3 +142,23 @@ def _version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+_watchers: dict[object, list[str]] = {}
+"""For the whole process, since a codegen may work on threads of its own."""
+
+
+@contextmanager
+def outside_reads() -> Iterator[list[str]]:
+    """Yields the list of the reasons that are given meanwhile."""
+    token = object()
+    try:
+        yield _watchers.setdefault(token, [])
+    finally:
+        del _watchers[token]
+
+
+def reads_outside(reason: str) -> None:
+    """Keep the regions that are being compiled out of the cache."""
+    for reasons in list(_watchers.values()):
+        reasons.append(reason)

@@ -4,24 +4,29 @@ The result must be what `codegen` would give for all of them. So regions have an
 where their code has been seen to come apart, and otherwise share one, which any change misses.
 """
 
+import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from typing import Literal
+
+import msgspec
+import numpy as np
 
 from byoc import registry
 from byoc.backend import Backend
-from byoc.cache import entries
-from byoc.cache.digests import RegionDigests
-from byoc.cache.disk import is_enabled, key_of
-from byoc.cache.provenance import UnknownProvenanceError, provenance
-from byoc.cache.watch import outside_reads
-from byoc.generated import Generated
+from byoc.cache.disk import DiskCache, is_enabled, key_of, size_limit
+from byoc.cache.provenance import UnknownProvenanceError, outside_reads, provenance
+from byoc.generated import Argument, Generated, KernelCall, NamedConstant, Param, Result, Temporary
 from byoc.program.target_code import TargetCode, same_constant
-from byoc.support.blame import blaming
-from core_ir.graph import Function, IRModule
-from core_ir.types import Array
+from core_ir.graph import Constant, Function, IRModule, Origin, Value
+from core_ir.structure import structure_digest
+from core_ir.types import Array, DType, TensorType
+from json_runtime.format.records import from_size
 from json_runtime.module import RuntimeModule
+from json_runtime.plugin.errors import blaming
+from json_runtime.system.allocation import chunks
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +40,10 @@ def generate_missing(backend: Backend, module: IRModule, codegen: Codegen) -> Ge
     digests = RegionDigests()
     keys = {region: (identity, digests.of(region)) for region in module.regions}
     joint_key = ("together", *keys.values())
-    if together := entries.recall(joint_key, module.constants):
+    if together := recall(joint_key, module.constants):
         log.info("all %d regions are in the cache", len(keys))
         return together
-    hits = [found for r, key in keys.items() if (found := entries.recall(key, r.constants))]
+    hits = [found for r, key in keys.items() if (found := recall(key, r.constants))]
     served = {name for hit in hits for name in hit.calls}
     missed = [region for region in keys if region.name not in served]
     log.info("%d of %d regions are in the cache", len(hits), len(keys))
@@ -58,9 +63,9 @@ def generate_missing(backend: Backend, module: IRModule, codegen: Codegen) -> Ge
         return codegen(module)
     if is_known and parts and (hits or _is_seen_apart(parts)):
         for region, part in zip(missed, parts, strict=True):
-            entries.remember(keys[region], part, region.constants)
+            remember(keys[region], part, region.constants)
     elif is_known:
-        entries.remember(joint_key, code.of(missed), module.constants)
+        remember(joint_key, code.of(missed), module.constants)
     return whole if hits and whole else fresh
 
 
@@ -118,3 +123,151 @@ def _joined(parts: Sequence[Generated]) -> Generated | None:
         {name: calls for part in parts for name, calls in part.calls.items()},
         frozenset(name for part in parts for name in part.baked),
     )
+
+
+def array_digest(array: Array) -> bytes:
+    digest = hashlib.sha256(str(TensorType.of(array)).encode())
+    for chunk in chunks(array):
+        digest.update(chunk)
+    return digest.digest()
+
+
+class RegionDigests:
+    """For the regions of one module, whose weights are each read once."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, bytes] = {}
+
+    def of(self, region: Function) -> tuple[str, list[list[str]]]:
+        """With the order of each node's attributes, which a backend may write them in."""
+        orders = [list(node.attrs) for body in region.with_bodies() for node in body.nodes]
+        return structure_digest(region, self._describe), orders
+
+    def _describe(self, value: Value) -> Iterator[object]:
+        yield from (value.name, str(value.type), value.device)
+        if isinstance(value, Constant):
+            if value.name not in self._weights:
+                self._weights[value.name] = array_digest(value.data)
+            yield self._weights[value.name]
+
+
+_REGIONS, _WEIGHTS = DiskCache("regions"), DiskCache("weights")
+_SMALL_BYTES = 4096
+"""An array of at most this size is kept in its region's entry."""
+
+
+class _Call(msgspec.Struct, array_like=True):
+    symbol: str
+    arguments: list[tuple[Literal["param", "result", "constant", "temporary"], int]]
+    """Each is a kind and a position: in the region's signature, or in the entry's tables."""
+    dims: list[str]
+    origins: tuple[Origin, ...]
+    in_place: tuple[tuple[int, int], ...]
+    copies: tuple[int, int] | None
+
+
+class _StoredArray(msgspec.Struct, array_like=True):
+    dtype: DType
+    shape: tuple[int, ...]
+    data: bytes
+    """Its bytes if it is small, and else their key."""
+    is_small: bool
+
+
+class _Entry(msgspec.Struct):
+    modules: list[RuntimeModule]
+    constants: list[tuple[str, _StoredArray | None]]
+    """None stands for the model's own constant of that name."""
+    temporaries: list[tuple[str, int]]
+    calls: dict[str, list[_Call]]
+    baked: frozenset[str]
+
+
+def remember(key: object, generated: Generated, weights: Mapping[str, Constant]) -> None:
+    """`generated` must have passed `TargetCode`'s checks. `weights` are the model's."""
+    made = {n: x for n, x in generated.constants.items() if not _is_own(x, weights.get(n))}
+    if sum(array.nbytes for array in made.values()) > size_limit() // 2:
+        return
+    calls = [call for each in generated.calls.values() for call in each]
+    temporaries = dict.fromkeys(a for c in calls for a in c.arguments if isinstance(a, Temporary))
+    positions: dict[Argument, int] = {t: n for n, t in enumerate(temporaries)}
+    positions |= {NamedConstant(name): n for n, name in enumerate(generated.constants)}
+    entry = _Entry(
+        list(generated.modules),
+        [(name, _stored(made[name]) if name in made else None) for name in generated.constants],
+        [(str(temporary.nbytes), temporary.alignment) for temporary in temporaries],
+        {
+            name: [_encoded_call(c, positions) for c in each]
+            for name, each in generated.calls.items()
+        },
+        generated.baked,
+    )
+    _REGIONS.remember(key, entry)
+
+
+def recall(key: object, weights: Mapping[str, Constant]) -> Generated | None:
+    if (entry := _REGIONS.recall(key, _Entry)) is None:
+        return None
+    constants = {}
+    for name, made in entry.constants:
+        if (array := weights[name].data if made is None else _restored(made)) is None:
+            return None
+        constants[name] = array
+    names = [NamedConstant(name) for name in constants]
+    temporaries = [
+        Temporary(from_size(nbytes), alignment) for nbytes, alignment in entry.temporaries
+    ]
+    calls = {
+        r: [_decoded_call(c, names, temporaries) for c in each] for r, each in entry.calls.items()
+    }
+    return Generated(entry.modules, constants, calls, entry.baked)
+
+
+def _is_own(array: Array, weight: Constant | None) -> bool:
+    return weight is not None and same_constant(array, weight.data)
+
+
+def _stored(array: Array) -> _StoredArray:
+    dtype = DType.of(array.dtype)
+    flat = np.ascontiguousarray(array, dtype.numpy).reshape(-1)
+    if flat.nbytes <= _SMALL_BYTES:
+        return _StoredArray(dtype, array.shape, flat.tobytes(), is_small=True)
+    key = array_digest(flat)
+    if _WEIGHTS.read(key) is None:
+        _WEIGHTS.write(key, flat.view(np.uint8).data)
+    return _StoredArray(dtype, array.shape, key, is_small=False)
+
+
+def _restored(made: _StoredArray) -> Array | None:
+    data = made.data if made.is_small else _WEIGHTS.read(made.data)
+    return None if data is None else np.frombuffer(data, made.dtype.numpy).reshape(made.shape)
+
+
+def _encoded_call(call: KernelCall, positions: Mapping[Argument, int]) -> _Call:
+    spelled = _Call(
+        call.symbol, [], list(map(str, call.dims)), call.origins, call.in_place, call.copies
+    )
+    for argument in call.arguments:
+        match argument:
+            case Param(position):
+                spelled.arguments.append(("param", position))
+            case Result(position):
+                spelled.arguments.append(("result", position))
+            case NamedConstant():
+                spelled.arguments.append(("constant", positions[argument]))
+            case Temporary():
+                spelled.arguments.append(("temporary", positions[argument]))
+    return spelled
+
+
+def _decoded_call(
+    call: _Call, constants: Sequence[NamedConstant], temporaries: Sequence[Temporary]
+) -> KernelCall:
+    def argument(kind: str, position: int) -> Argument:
+        if kind in ("param", "result"):
+            return Param(position) if kind == "param" else Result(position)
+        return constants[position] if kind == "constant" else temporaries[position]
+
+    arguments = tuple(argument(*each) for each in call.arguments)
+    dims = tuple(map(from_size, call.dims))
+    return KernelCall(call.symbol, arguments, dims, call.origins, call.in_place, call.copies)

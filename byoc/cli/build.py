@@ -17,8 +17,8 @@ from byoc.support.wording import tally
 from core_ir.types import HOST
 
 if TYPE_CHECKING:
-    from byoc.placement.search_summary import SearchSummary
-    from byoc.report import Reason, Report
+    from byoc.placement.plan import SearchSummary
+    from byoc.report import RejectionGroup, Report
     from json_runtime.format.artifact import MemoryUsage
 
 _MOST_REASONS = 12
@@ -76,7 +76,9 @@ def export_c(model: Path, output: Path, as_json: bool, **options: Any) -> None:
     )
 
 
-def show_reasons(title: str, reasons: list[Reason], most: int | None = _MOST_REASONS) -> None:
+def show_reasons(
+    title: str, reasons: list[RejectionGroup], most: int | None = _MOST_REASONS
+) -> None:
     if shown := reasons[:most]:
         show("")
         rows = [(each.target, len(each.nodes), each.subject, each.reason) for each in shown]

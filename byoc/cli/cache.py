@@ -5,7 +5,8 @@ from dataclasses import asdict
 import click
 from rich.filesize import decimal
 
-from byoc.cache import cache_folder, upkeep
+from byoc.cache import cache_folder
+from byoc.cache import disk as upkeep
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table
 

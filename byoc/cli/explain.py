@@ -52,7 +52,7 @@ def explain(
     **options: Any,
 ) -> None:
     """Say why MODEL is split as it is, and what to implement next. No code is generated."""
-    from byoc.building.requirement import require_everything
+    from byoc.building.strategy import require_everything
     from byoc.driver import configure
     from byoc.tools.explain import explanation_of
 

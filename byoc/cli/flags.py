@@ -10,6 +10,12 @@ from typing import Any, TypeVar
 import click
 
 from byoc.cli.terminal import logging_at
+from byoc.support.arguments import (
+    DEFAULT_EXECUTOR,
+    DEFAULT_FALLBACK,
+    DEFAULT_HOST,
+    DEFAULT_STRATEGY,
+)
 from byoc.target import parse_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -88,14 +94,14 @@ _BUILD_FLAGS = (
     ),
     click.option(
         "--host",
-        default="llvm",
+        default=DEFAULT_HOST,
         show_default=True,
         metavar="TARGET",
         help="Takes what no target takes.",
     ),
     click.option(
         "--fallback",
-        default="ort",
+        default=DEFAULT_FALLBACK,
         show_default=True,
         callback=_fallback,
         metavar="TARGET",
@@ -103,14 +109,14 @@ _BUILD_FLAGS = (
     ),
     click.option(
         "--executor",
-        default="auto",
+        default=DEFAULT_EXECUTOR,
         show_default=True,
         metavar="NAME",
         help="graph, vm, aot or debug. auto is graph where it can be, and else vm.",
     ),
     click.option(
         "--strategy",
-        default="greedy",
+        default=DEFAULT_STRATEGY,
         show_default=True,
         metavar="NAME[:KEY=VALUE,...]",
         help="greedy goes by priority. search measures; it takes budget, timeout, threads, inputs.",

@@ -34,7 +34,7 @@ def plugins(as_json: bool) -> None:
 
 
 def _entry(plugin: Plugin) -> dict[str, Any]:
-    from byoc.support.options import describe
+    from json_runtime.plugin.options import describe
 
     backend, reason = plugin.backend, plugin.why_unusable()
     options = describe(backend.Options) if backend else ()

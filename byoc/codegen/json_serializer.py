@@ -5,7 +5,7 @@ import msgspec
 from byoc.generated import Generated
 from core_ir.errors import UnsupportedError
 from core_ir.graph import FUSED, Constant, Function, IRModule, Node, Value
-from json_runtime.format.records import Origin, Tensor, encode, tensor_fields
+from json_runtime.format.records import Tensor, encode, tensor_fields
 from json_runtime.json_graph import (
     GRAPH_VERSION,
     ConstNode,
@@ -53,7 +53,7 @@ class _GraphWriter:
     def _kernel(self, node: Node) -> KernelNode:
         inputs = tuple(None if value is None else self._number(value) for value in node.inputs)
         outputs = tuple(Tensor(*tensor_fields(value.type)) for value in node.outputs)
-        origins = tuple(Origin(origin.node, origin.op) for origin in node.origins)
+        origins = node.origins
         if node.op == FUSED:
             body = _GraphWriter(node.bodies[0]).graph
             return KernelNode(node.attrs["rule"], inputs, outputs, {}, origins, body)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
+import numpy as np
+import onnx
 from onnx import (
     AttributeProto,
     FunctionProto,
@@ -14,32 +16,36 @@ from onnx import (
     NodeProto,
     TensorProto,
     helper,
+    inliner,
     numpy_helper,
+    version_converter,
 )
 from onnx.defs import OpSchema
 
-from byoc.frontend.draft import Draft, as_array
 from byoc.frontend.functions import rename_values
 from byoc.frontend.opaque import MAX_SHOWN, is_shown
-from byoc.frontend.opsets import BASE_OPSET, first_opset, fits, in_opset, needed_opset
 from byoc.frontend.protos import (
     ELEMENT_TYPES,
     IR_VERSION,
+    OLDEST_OPSET,
     ONNX_DOMAIN,
-    about,
+    domain_of,
+    error_context,
     opset_imports,
     opsets_of,
     schema_of,
     value_info,
+    with_nested,
 )
-from core_ir.dim import Symbol, Symbolic, as_symbol
+from byoc.frontend.schema import formal_inputs, takes
+from core_ir.dim import Atom, Dim, Symbol, Symbolic, as_symbol, terms
 from core_ir.errors import UnsupportedError
 from core_ir.graph import EXECUTOR_OPS, Constant, Function, Node, Value
 from core_ir.names import UniqueNames
 from core_ir.ops.generate import DIMS
 from core_ir.rewrite import expand_composites, inline_fused
-from core_ir.spelling import Contents, in_onnx_ops, onnx_attributes
-from core_ir.types import Array, DType, TensorType
+from core_ir.spelling import Contents, earliest_opset, in_onnx_ops, onnx_attributes
+from core_ir.types import Array, DType, Shape, TensorType
 
 _SIZE = TensorType(DType.INT64, (1,))
 
@@ -61,7 +67,7 @@ def to_onnx(
     function = replace(function, nodes=tuple(n for old in function.nodes for n in in_onnx_ops(old)))
     exporter = _Exporter(function, hidden, embed_up_to)
     for node in function.nodes:
-        with about(f"cannot write {node} as ONNX"):
+        with error_context(f"cannot write {node} as ONNX"):
             exporter.add(node)
     return exporter.finish(), exporter.outside
 
@@ -75,7 +81,7 @@ def hidden_sizes(function: Function) -> list[Symbol]:
 class _Exporter:
     def __init__(self, function: Function, hidden: Sequence[Symbol], embed_up_to: float) -> None:
         self.function = function
-        self.draft = draft = Draft()
+        self.draft = draft = _GraphBuilder()
         self.opsets = {ONNX_DOMAIN: max(map(needed_opset, function.nodes), default=BASE_OPSET)}
         self.functions: dict[tuple[str, str, str], FunctionProto] = {}
         self.node_names = UniqueNames()
@@ -199,3 +205,120 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> AttributeProto:
     elif kind == OpSchema.AttrType.FLOAT:
         value = float(value)
     return helper.make_attribute(name, value)
+
+
+BASE_OPSET = 20
+"""What defined ops are written in, unless one of the nodes needs a later opset."""
+
+
+def fits(schema: OpSchema, node: Node) -> bool:
+    """Whether this version of the op has the node's attributes, and takes its operands."""
+    names = {*schema.attributes, *(formal.name for formal in schema.inputs)}
+    attrs = onnx_attributes(node)
+    formals = formal_inputs(schema, len(node.inputs), without=attrs)
+    is_typed = all(takes(f, v) for f, v in zip(formals, node.inputs, strict=True) if v)
+    return is_typed and names.issuperset(attrs)
+
+
+def first_opset(node: Node) -> int | None:
+    """The earliest opset that a defined node can be written in."""
+    opsets = range(max(BASE_OPSET, earliest_opset(node)), onnx.defs.onnx_opset_version() + 1)
+    return next((n for n in opsets if (s := schema_of(node.op, n)) and fits(s, node)), None)
+
+
+def needed_opset(node: Node) -> int:
+    """For an opaque node, the earliest opset in which it means what it does in its own."""
+    if not node.foreign:
+        return first_opset(node) or BASE_OPSET
+    model = ModelProto.FromString(node.foreign.proto)
+    own = opsets_of(model).get(ONNX_DOMAIN, OLDEST_OPSET)
+    versions = [version or own for version in _versions(model, own)]
+    return own if model.functions else max([OLDEST_OPSET, *versions])
+
+
+def _versions(model: ModelProto, opset: int) -> list[int | None]:
+    """The version that each of a model's ONNX ops has in an opset."""
+    nodes = with_nested([*model.graph.node, *(n for f in model.functions for n in f.node)])
+    schemas = [schema_of(node.op_type, opset) for node in nodes if domain_of(node) == ONNX_DOMAIN]
+    return [schema.since_version if schema else None for schema in schemas]
+
+
+def in_opset(model: ModelProto, opset: int) -> ModelProto:
+    own = opsets_of(model).get(ONNX_DOMAIN, opset)
+    if _versions(model, own) == _versions(model, opset):
+        return model
+    try:
+        return version_converter.convert_version(inliner.inline_local_functions(model), opset)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise UnsupportedError(
+            f"ONNX cannot take it from opset {own} to {opset}: {error}"
+        ) from None
+
+
+class _GraphBuilder:
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.initializers: list[TensorProto] = []
+        self.names = UniqueNames([""])
+        self._sources: dict[Symbol, tuple[str, int]] = {}
+        self._sizes: dict[Dim, str] = {}
+
+    def learn_sizes(self, name: str, shape: Shape) -> None:
+        """Note that the symbols in `shape` can be read off the value `name`."""
+        for axis, dim in enumerate(shape):
+            if symbol := as_symbol(dim):
+                self._sources.setdefault(symbol, (name, axis))
+
+    def input_for(self, size: Symbol) -> str:
+        """Name an input, an int64 vector of one element, that tells a size."""
+        self._sizes[size.dim] = self.names.fresh(size.name)
+        return self._sizes[size.dim]
+
+    def tensor(self, contents: Contents) -> str:
+        """A value that holds `contents`."""
+        if not any(isinstance(element, Symbolic) for element in contents.elements):
+            return self._literal(as_array(contents))
+        flat = self._add("Concat", *map(self._size, contents.elements), axis=0)
+        shaped = self._add("Reshape", flat, self._literal(np.array(contents.type.shape, np.int64)))
+        return self._add("Cast", shaped, to=ELEMENT_TYPES[contents.type.dtype])
+
+    def _add(self, op: str, *inputs: str, **attrs: Any) -> str:
+        name = self.names.fresh("size")
+        self.nodes.append(helper.make_node(op, inputs, [name], **attrs))
+        return name
+
+    def _literal(self, array: Array) -> str:
+        self.initializers.append(numpy_helper.from_array(array, self.names.fresh("literal")))
+        return self.initializers[-1].name
+
+    def _size(self, dim: Dim) -> str:
+        """An int64 vector of one element."""
+        if isinstance(dim, int):
+            return self._literal(np.array([dim], np.int64))
+        if dim not in self._sizes:
+            products = [
+                self._chain("Mul", [self._size(coefficient), *map(self._atom, monomial)])
+                for monomial, coefficient in terms(dim)
+            ]
+            self._sizes[dim] = self._chain("Add", products)
+        return self._sizes[dim]
+
+    def _chain(self, op: str, names: Sequence[str]) -> str:
+        return reduce(lambda a, b: self._add(op, a, b), names)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            if atom not in self._sources:
+                return self._sizes[atom.dim]
+            name, axis = self._sources[atom]
+            return self._add("Shape", name, start=axis, end=axis + 1)
+        left, right = self._size(atom.left), self._size(atom.right)
+        if atom.kind != "//":
+            return self._add(atom.kind.title(), left, right)
+        # ONNX's Div rounds towards zero, but its Mod is that of a floor division.
+        return self._add("Div", self._add("Sub", left, self._add("Mod", left, right)), right)
+
+
+def as_array(contents: Contents) -> Array:
+    flat = np.array(contents.elements, contents.type.dtype.numpy)
+    return flat.reshape(np.array(contents.type.shape, int))

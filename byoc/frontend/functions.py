@@ -23,7 +23,6 @@ from core_ir.traversal import post_order
 MAX_INLINED_NODES = 1_000_000
 """For one call. A few functions that each call the next twice would otherwise never end."""
 
-KEPT_WHOLE = "it is left whole for a target"
 LAYERS = ("RNN", "GRU", "LSTM")
 """These are read as their parts too, and a target may likewise want them whole."""
 IsKeptWhole: TypeAlias = Callable[[str, Origin], bool]
@@ -36,7 +35,7 @@ def never(op: str, origin: Origin) -> bool:
     return False
 
 
-class Functions:
+class FunctionTable:
     """The functions of one model."""
 
     def __init__(self, functions: Iterable[FunctionProto]) -> None:

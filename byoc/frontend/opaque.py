@@ -9,8 +9,8 @@ from typing import TypeGuard
 import onnx
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, numpy_helper
 
-from byoc.frontend.files import Tensors
-from byoc.frontend.functions import Functions
+from byoc.frontend.files import TensorReader
+from byoc.frontend.functions import FunctionTable
 from byoc.frontend.protos import (
     IR_VERSION,
     ONNX_DOMAIN,
@@ -36,9 +36,9 @@ MAX_SHOWN = 256
 class OpaqueNodes:
     """Makes the opaque nodes of one model. `sizes` is what its named dimensions stand for."""
 
-    def __init__(self, model: ModelProto, tensors: Tensors, sizes: Mapping[str, Dim]) -> None:
+    def __init__(self, model: ModelProto, tensors: TensorReader, sizes: Mapping[str, Dim]) -> None:
         self._opsets = opsets_of(model)
-        self.functions = Functions(model.functions)
+        self.functions = FunctionTable(model.functions)
         self._tensors = tensors
         self._sizes = sizes
 

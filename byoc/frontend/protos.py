@@ -77,7 +77,7 @@ def with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 @contextmanager
-def about(subject: str) -> Iterator[None]:
+def error_context(subject: str) -> Iterator[None]:
     """Say what any fault of the model that is found inside is a fault of."""
     try:
         yield

@@ -8,7 +8,7 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, helper
 from onnx.defs import OpSchema
 
-from byoc.frontend.files import Tensors
+from byoc.frontend.files import TensorReader
 from byoc.frontend.protos import ELEMENT_TYPES, dtype_of, element_name
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import Value
@@ -33,7 +33,7 @@ def _plain(attribute: AttributeProto) -> Any:
     return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
 
 
-def attributes(node: NodeProto, schema: OpSchema, tensors: Tensors) -> dict[str, Any]:
+def attributes(node: NodeProto, schema: OpSchema, tensors: TensorReader) -> dict[str, Any]:
     """Every attribute that has a value, the opset's defaults included, but for subgraphs."""
     declared = schema.attributes
     given = {name: a.default_value for name, a in declared.items() if a.default_value.type}
@@ -54,7 +54,7 @@ def attributes(node: NodeProto, schema: OpSchema, tensors: Tensors) -> dict[str,
     }
 
 
-def _converted(name: str, attribute: AttributeProto, tensors: Tensors) -> Any:
+def _converted(name: str, attribute: AttributeProto, tensors: TensorReader) -> Any:
     if attribute.type == AttributeProto.TENSOR:
         return tensors.array(attribute.t)
     if attribute.type not in _PLAIN:

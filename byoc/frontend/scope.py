@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from onnx import FunctionProto
 from onnx.defs import OpSchema
 
-from byoc.frontend.broadcasting import expand_operands
 from byoc.frontend.control import CONTROL_READERS
-from byoc.frontend.files import Tensors
+from byoc.frontend.files import TensorReader
 from byoc.frontend.functions import (
-    KEPT_WHOLE,
     LAYERS,
     IsKeptWhole,
     body_of,
@@ -25,21 +24,50 @@ from byoc.frontend.functions import (
     schema_function,
 )
 from byoc.frontend.opaque import OpaqueNodes, is_shown
-from byoc.frontend.protos import ONNX_DOMAIN, about, domain_of, opsets_of, schema_of
-from byoc.frontend.randomness import RandomSource
+from byoc.frontend.protos import ONNX_DOMAIN, domain_of, error_context, opsets_of, schema_of
 from byoc.frontend.schema import attributes, input_names
 from byoc.frontend.sequences import SEQUENCE_READERS, Items
 from byoc.frontend.topology import FileGraph, FileNode
-from byoc.passes.fold import Folder
+from byoc.passes.fold import ConstantFolder
 from core_ir.builder import Builder, refusing_misfits
-from core_ir.dim import Symbol
+from core_ir.dim import Dim, Symbol, bounds, maximum, symbols
 from core_ir.errors import ModelError, UnsupportedError
-from core_ir.graph import Constant, Node, Value
+from core_ir.graph import MAIN, Constant, IRModule, Node, Value
+from core_ir.ops.random import RANDOM
 from core_ir.rewrite import rewired
 from core_ir.spelling import Results, Use, computed_reader_of, reader_of
-from core_ir.types import Array
+from core_ir.types import Array, DType, Shape, TensorType
+from json_runtime.format.program import ENTROPY, RANDOM_INPUTS, RUN_NUMBER
 
 MAX_DEPTH = 64
+_BROADCASTING = frozenset(
+    "Add Sub Mul Div Mod Pow Max Min Sum Mean Where And Or Xor BitwiseAnd BitwiseOr BitwiseXor"  # noqa: SIM905
+    " BitShift Equal Less LessOrEqual Greater GreaterOrEqual".split()
+)
+
+
+class RandomSource:
+    def __init__(self) -> None:
+        self._inputs = {name: Value(name, TensorType(DType.UINT64, ())) for name in RANDOM_INPUTS}
+        self._streams = itertools.count()
+
+    def draw(
+        self, builder: Builder, trips: Sequence[Value], shape: Shape, seed: float | None
+    ) -> Value:
+        """`trips` has the number of the trip of each loop around the node."""
+        key = self._inputs[ENTROPY if seed is None else RUN_NUMBER]
+        return builder.add(RANDOM, key, *trips, shape=shape, seed=seed, stream=next(self._streams))
+
+    def with_inputs(self, module: IRModule) -> IRModule:
+        """The module with a parameter for each input that it reads."""
+        main = module.main
+        used = [value for value in self._inputs.values() if value in main.readers]
+        for value in used:
+            if value.name in {*module.constants, *module.baked, *(p.name for p in main.params)}:
+                raise ModelError(f"a model with random ops cannot have a value {value.name!r}")
+        zeros = {value.name: Constant.of(value.name, np.zeros((), np.uint64)) for value in used}
+        main = replace(main, params=(*main.params, *used)) if used else main
+        return replace(module, functions={MAIN: main}, defaults={**module.defaults, **zeros})
 
 
 @dataclass(frozen=True)
@@ -47,9 +75,9 @@ class ImportContext:
     """What all the graphs of a model share."""
 
     opset: int
-    tensors: Tensors
+    tensors: TensorReader
     opaque: OpaqueNodes
-    folder: Folder
+    folder: ConstantFolder
     defaults: Mapping[str, Constant]
     input_sizes: frozenset[Symbol]
     is_kept_whole: IsKeptWhole = never
@@ -90,7 +118,7 @@ class Scope:
     def outputs_for(self, inputs: Mapping[str, Value]) -> list[Value]:
         self._values.update(inputs)
         for node in self.graph.nodes:
-            with about(f"{node.proto.op_type} {node.origin.node!r}"):
+            with error_context(f"{node.proto.op_type} {node.origin.node!r}"):
                 self._add(node)
         return [self.value(output.name) for output in self.graph.proto.output]
 
@@ -189,7 +217,7 @@ class Scope:
         op = f"{domain_of(node.proto)}::{node.proto.op_type}"
         if self.context.is_kept_whole(op, node.origin):
             with suppress(UnsupportedError):
-                self._add_opaque(node, inputs, KEPT_WHOLE)
+                self._add_opaque(node, inputs, "it is left whole for a target")
                 return True
         return False
 
@@ -275,3 +303,27 @@ class Scope:
             hint = ", unless the defaults are frozen" if value.name in self.context.defaults else ""
             raise UnsupportedError(f"its input {role!r} is known only at run time{hint}")
         return elements
+
+
+def expand_operands(
+    use: Use, operands: Sequence[Value | None], input_sizes: Collection[Symbol]
+) -> Sequence[Value | None]:
+    """The operands, with an `Expand` around each that may need one."""
+    if use.op not in _BROADCASTING or all(value.type.is_static for value in use.inputs):
+        return operands
+
+    def may_be_one(dim: Dim) -> bool:
+        """As the extent of `x[-1:]` may, or one that depends on data."""
+        sizes = symbols(dim)
+        return bool(sizes) and (bounds(dim)[1] <= 1 or any(s not in input_sizes for s in sizes))
+
+    def widened(dim: Dim, from_back: int) -> Dim:
+        met = [v.shape[from_back] for v in use.inputs if v.rank >= -from_back]
+        firm = [other for other in met if other != 1 and not may_be_one(other)]
+        return firm[0] if firm else reduce(maximum, filter(may_be_one, met), dim)
+
+    def expanded(x: Value) -> Value:
+        shape = tuple(widened(d, i) if may_be_one(d) else d for i, d in enumerate(x.shape, -x.rank))
+        return x if shape == x.shape else use.builder.add("Expand", x, shape=shape)
+
+    return list(map(expanded, use.inputs))

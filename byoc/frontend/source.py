@@ -9,9 +9,9 @@ from typing import TypeAlias
 from onnx import ModelProto
 
 from byoc.frontend import import_onnx
-from byoc.frontend.formats import IR_TEXT, contents_of, format_of, load_model
+from byoc.frontend.files import IR_TEXT, contents_of, format_of, load_model
 from byoc.frontend.functions import IsKeptWhole, never
-from byoc.frontend.inputs import read_inputs
+from byoc.frontend.importer import read_inputs
 from byoc.frontend.protos import with_nested
 from byoc.frontend.topology import read_graph
 from byoc.passes import fix_shapes
@@ -22,7 +22,7 @@ from core_ir.rewrite import inline_fused, map_functions, origins_of, rewired
 from core_ir.text import parse
 from core_ir.traversal import post_order
 from core_ir.verify import verify
-from json_runtime.format.randomness import RANDOM_INPUTS
+from json_runtime.format.program import RANDOM_INPUTS
 
 Source: TypeAlias = str | os.PathLike[str] | ModelProto | IRModule
 Shapes: TypeAlias = Mapping[str, Sequence[int]]

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProto
 
-from byoc.frontend.files import Tensors
+from byoc.frontend.files import TensorReader
 from byoc.frontend.protos import ONNX_DOMAIN, domain_of, subgraphs, with_nested
 from core_ir.errors import ModelError
 from core_ir.graph import Origin
@@ -35,9 +35,6 @@ class FileNode:
     def is_constant(self) -> bool:
         return (domain_of(self.proto), self.proto.op_type) == (ONNX_DOMAIN, "Constant")
 
-    def __str__(self) -> str:
-        return f"{self.origin.op} {self.origin.node!r}"
-
 
 @dataclass(frozen=True, eq=False)
 class FileGraph:
@@ -62,7 +59,7 @@ class FileGraph:
         tensors = (*self.proto.initializer, *self.proto.sparse_initializer)
         return dict(zip(_initializer_names(self.proto), tensors, strict=True))
 
-    def initializer(self, name: str, tensors: Tensors) -> Array:
+    def initializer(self, name: str, tensors: TensorReader) -> Array:
         tensor = self.initializers[name]
         return tensors.array(tensor) if isinstance(tensor, TensorProto) else tensors.dense(tensor)
 
@@ -97,7 +94,7 @@ def _graph(graph: GraphProto, names: _NodeNames, inside: str | None) -> FileGrap
     position = {node: i for i, node in enumerate(post_order(nodes, sources))}
     for node in nodes:
         if any(position[source] >= position[node] for source in sources(node)):
-            raise ModelError(f"the graph has a cycle through {node}")
+            raise ModelError(f"the graph has a cycle through {node.origin}")
     last = [producers[output.name] for output in graph.output if output.name in producers]
     return FileGraph(graph, sorted(post_order(last, sources), key=position.__getitem__), defined)
 
@@ -124,7 +121,7 @@ def _defined_once(graph: GraphProto) -> frozenset[str]:
 
 
 def _require_defined(graph: GraphProto, nodes: Sequence[FileNode], defined: frozenset[str]) -> None:
-    reads = [(name, str(node)) for node in nodes for name in node.reads if name not in defined]
+    reads = [(name, str(n.origin)) for n in nodes for name in n.reads if name not in defined]
     reads += [(v.name, "the model's output") for v in graph.output if v.name not in defined]
     for name, reader in reads:
         raise ModelError(f"{reader} needs the value {name!r}, which nothing defines")

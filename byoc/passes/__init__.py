@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 
-from byoc.passes.attention import recognise_attention
-from byoc.passes.batch_norm import fold_batch_norm
+from byoc.passes.canonicalise import (
+    expand_powers,
+    fold_batch_norm,
+    merge_common_subexpressions,
+    remove_dead_code,
+    remove_identities,
+)
 from byoc.passes.fold import fold_constants
-from byoc.passes.gelu import recognise_gelu
-from byoc.passes.identities import remove_identities
-from byoc.passes.layer_norm import recognise_layer_norm
-from byoc.passes.powers import expand_powers
+from byoc.passes.idioms import recognise_attention, recognise_gelu, recognise_layer_norm
 from byoc.passes.quantised import group_quantised
-from byoc.passes.redundancy import merge_common_subexpressions, remove_dead_code
-from byoc.passes.shapes import fix_shapes
+from byoc.passes.retype import fix_shapes
 from core_ir.graph import IRModule
 
 SIMPLIFY: tuple[Callable[[IRModule], IRModule], ...] = (

@@ -38,7 +38,9 @@ MAX_COMPUTED_SIZES = 1 << 12
 def fold_constants(module: IRModule) -> IRModule:
     """Replace each node whose results are known by constants or, if they are sizes, by `Dims`.
     Control flow whose condition is known goes too, and so do sizes that need no run to tell."""
-    folder = Folder([*module.constants, *module.defaults, *module.baked], size_names(module))
+    folder = ConstantFolder(
+        [*module.constants, *module.defaults, *module.baked], size_names(module)
+    )
     functions = {
         name: without_dead_nodes(folder.function(function)) if function.target is None else function
         for name, function in module.functions.items()
@@ -49,7 +51,7 @@ def fold_constants(module: IRModule) -> IRModule:
     return replace(with_functions(module, functions), baked=module.baked | folder.baked)
 
 
-class Folder(Retyper):
+class ConstantFolder(Retyper):
     """Folds the nodes of one module, which it must be given in dependency order."""
 
     def __init__(self, constant_names: Iterable[str], taken_sizes: Iterable[str]) -> None:

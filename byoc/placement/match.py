@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from byoc.backend import EachOp, Reject, Rule
-from byoc.placement.constraints import device_constraints
-from byoc.placement.targets import Candidate, TargetSet, ops_of
-from byoc.support.blame import blaming
+from byoc.placement.devices import device_constraints
+from byoc.placement.targets import Candidate, Reason, TargetSet, ops_of
 from core_ir.errors import PluginError
 from core_ir.graph import EXECUTOR_OPS, IF, WHILE, Function, Node
 from core_ir.pattern import Match, matches
+from json_runtime.plugin.errors import blaming
 
-_NO_RULE = "no rule for this op"
-_NO_MATCH = "has this op, but does not match here"
+_NO_RULE = Reason("no rule", "no rule for this op")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class RuleMatcher:
         self.function = function
         self.claims: dict[Node, Claim] = {}
         """By each node of the match."""
-        self.declined: dict[Node, dict[str, str]] = {}
+        self.declined: dict[Node, dict[str, Reason]] = {}
         """The reason of each target that was asked about a node and did not take it."""
         self._target_set = target_set
         self._constraints = device_constraints(function)
@@ -47,7 +46,8 @@ class RuleMatcher:
         for candidate in tier:
             pinned = {n: claim for n, claim in pinned.items() if claim.target != candidate.name}
             for node, claim in pinned.items():
-                self.declined.setdefault(node, {})[candidate.name] = f"pinned to {claim.target}"
+                reason = Reason("not offered", f"pinned to {claim.target}")
+                self.declined.setdefault(node, {})[candidate.name] = reason
             self._explain(candidate, self._ask(candidate, pinned_only=False))
 
     def free_nodes(self) -> list[Node]:
@@ -56,9 +56,9 @@ class RuleMatcher:
     def _is_free(self, node: Node) -> bool:
         return is_unplaced(node) and node not in self.claims
 
-    def _ask(self, candidate: Candidate, pinned_only: bool) -> dict[Node, str]:
+    def _ask(self, candidate: Candidate, pinned_only: bool) -> dict[Node, Reason]:
         """Record the candidate's claims, and return what its checks said of other nodes."""
-        refusals: dict[Node, str] = {}
+        refusals: dict[Node, Reason] = {}
         for claim in sorted(self._possible(candidate), key=lambda claim: -len(claim.match.nodes)):
             nodes = claim.match.nodes
             if not all(map(self._is_free, nodes)):
@@ -83,12 +83,13 @@ class RuleMatcher:
                     if all(node in allowed for node in match.nodes):
                         yield Claim(candidate.name, rule, match)
 
-    def _objection(self, node: Node, candidate: Candidate) -> str | None:
-        return self._target_set.objection(node, candidate, self._constraints.get(node))
+    def _objection(self, node: Node, candidate: Candidate) -> Reason | None:
+        text = self._target_set.objection(node, candidate, self._constraints.get(node))
+        return Reason("not offered", text) if text else None
 
-    def _explain(self, candidate: Candidate, refusals: dict[Node, str]) -> None:
+    def _explain(self, candidate: Candidate, refusals: dict[Node, Reason]) -> None:
         no_match = {
-            op: f"the rule {rule.name!r} {_NO_MATCH}"
+            op: Reason("no match", f"the rule {rule.name!r} has this op, but does not match here")
             for rule in reversed(candidate.rules)
             if isinstance(rule, Rule)
             for op in ops_of(rule.pattern)
@@ -105,12 +106,7 @@ def is_unplaced(node: Node) -> bool:
     return node.target is None and node.op not in EXECUTOR_OPS
 
 
-def is_for_want_of_a_match(reason: str) -> bool:
-    """Whether a node was declined because no pattern fits, and not by a check or by the user."""
-    return reason.startswith(_NO_RULE) or _NO_MATCH in reason
-
-
-def _refusal(claim: Claim) -> str | None:
+def _refusal(claim: Claim) -> Reason | None:
     """Run the rule's check. None means that it accepts."""
     rule, root = claim.rule, claim.match.root
     with blaming(claim.target, f"checking {root}"):
@@ -118,13 +114,14 @@ def _refusal(claim: Claim) -> str | None:
             return reason_of(rule.check(root), _NO_RULE)
         if rule.check is None:
             return None
-        return reason_of(rule.check(claim.match), f"the check of the rule {rule.name!r} said no")
+        plain_no = Reason("refused", f"the check of the rule {rule.name!r} said no")
+        return reason_of(rule.check(claim.match), plain_no)
 
 
-def reason_of(verdict: object, default: str) -> str | None:
+def reason_of(verdict: object, default: Reason) -> Reason | None:
     """The reason in a check's answer, or None if the answer is yes."""
     if verdict is None or isinstance(verdict, str):  # a forgotten `return`, or `Reject`
         raise PluginError(f"a check must answer True, False or Reject(reason), not {verdict!r}")
-    if isinstance(verdict, Reject):
-        return str(verdict.reason) or default
+    if isinstance(verdict, Reject) and str(verdict.reason):
+        return Reason("refused", str(verdict.reason))
     return None if verdict else default

@@ -8,13 +8,15 @@ from byoc.placement.match import reason_of
 from byoc.placement.merge import merge
 from byoc.placement.outline import outline
 from byoc.placement.place import Remark, leaves, place
-from byoc.placement.search_summary import SearchSummary
-from byoc.placement.targets import Exclusions, TargetSet
-from byoc.support.blame import blaming
+from byoc.placement.plan import SearchSummary
+from byoc.placement.targets import Exclusions, Reason, TargetSet
 from core_ir.errors import OptionError
 from core_ir.graph import IF, ON_DEVICE, WHILE, Function, IRModule, Node, Origin
 from core_ir.rewrite import is_composite, map_functions, origins_of, without_dead_nodes
 from core_ir.types import HOST
+from json_runtime.plugin.errors import blaming
+
+_REGION_REFUSED = Reason("refused", "check_region said no")
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _rejected_nodes(module: IRModule, target_set: TargetSet) -> Exclusions:
             if region.target != name:
                 continue
             with blaming(name, f"checking the region {region.name}"):
-                reason = reason_of(backend.check_region(region), "check_region said no")
+                reason = reason_of(backend.check_region(region), _REGION_REFUSED)
             if reason is not None:
                 inner = [leaf for node in region.nodes for leaf in leaves(node)]
                 exclusions |= {

@@ -8,7 +8,7 @@ from byoc.backend import Rule
 from byoc.placement.composites import offer_whole_then_in_parts
 from byoc.placement.match import RuleMatcher, is_unplaced
 from byoc.placement.outline import extract
-from byoc.placement.targets import Candidate, TargetSet
+from byoc.placement.targets import Candidate, Reason, TargetSet
 from byoc.support.wording import and_more
 from core_ir.errors import OptionError, UnsupportedError
 from core_ir.graph import FUSED, Function, IRModule, Node, Value
@@ -22,7 +22,7 @@ class Declined:
 
     node: Node
     target: str
-    reason: str
+    reason: Reason
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _require_pins(offer: RuleMatcher, tier: tuple[Candidate, ...], target_set: T
         for name, target in target_set.pins_on(node):
             if target in offer.declined[node] and target not in later:
                 origin = next(origin for origin in node.origins if origin.node == name)
-                reason = offer.declined[node][target] + offered_as(node, origin.op)
+                reason = offer.declined[node][target].text + offered_as(node, origin.op)
                 raise OptionError(f"cannot pin {name!r} to {target!r}: {reason}")
 
 
@@ -120,7 +120,7 @@ def _require_all_placed(main: Function, declined: list[Declined], target_set: Ta
         first = nodes[0]
         where = f" at {first.origins[0].node!r}" if first.origins else ""
         lines.append(f"  {op}{where}{and_more(nodes)}")
-        reasons = {e.target: e.reason for e in declined if e.node.outputs == first.outputs}
+        reasons = {e.target: e.reason.text for e in declined if e.node.outputs == first.outputs}
         lines += [f"    {target}: {reason}" for target, reason in reasons.items()]
         if first.foreign and not any(first.foreign.reason in line for line in reasons.values()):
             lines.append(f"    ({first.foreign.reason})")

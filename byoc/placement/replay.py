@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from byoc.passes.manager import PassManager
-from byoc.placement.assignment import Assignment
 from byoc.placement.partition import Partitioned, partition
 from byoc.placement.place import Declined
-from byoc.placement.plan_file import FORMAT_VERSION, Part, Plan
-from byoc.placement.search_summary import SearchOutcome
-from byoc.placement.targets import TargetSet
+from byoc.placement.plan import FORMAT_VERSION, Part, Plan, SearchOutcome
+from byoc.placement.targets import Assignment, TargetSet
 from byoc.target import Target
 from core_ir.errors import OptionError
 from core_ir.graph import EXECUTOR_OPS, IRModule
@@ -139,7 +137,7 @@ def _unplaced(
 ) -> Iterator[str]:
     found = targets_in(partitioned, target_set)
     declined = [remark for remark in partitioned.remarks if isinstance(remark, Declined)]
-    reasons = {(o.node, d.target): d.reason for d in declined for o in d.node.origins}
+    reasons = {(o.node, d.target): d.reason.text for d in declined for o in d.node.origins}
     for name, target in targets.items():
         if (actual := found.get(name, target)) != target:
             reason = reasons.get((name, target), f"{actual!r} comes first. Name it as a target")

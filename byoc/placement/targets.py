@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from byoc import registry
 from byoc.backend import Backend, EachOp, Rule
-from byoc.placement.assignment import Assignment
-from byoc.placement.constraints import DeviceConstraint
-from byoc.support.blame import blaming
-from byoc.support.options import fill
+from byoc.placement.devices import DeviceConstraint
+from byoc.support.arguments import (
+    DEFAULT_HOST,
+)
 from byoc.target import Target
 from core_ir.errors import OptionError, PluginError
 from core_ir.graph import Function, Node, Origin
 from core_ir.pattern import Either, Omitted, OpPattern, Pattern, ValuePattern
+from json_runtime.plugin.errors import blaming
+from json_runtime.plugin.options import fill
 
 Exclusions: TypeAlias = dict[tuple[str, tuple[Origin, ...]], str]
 """Why a target is not offered the nodes with these origins: it rejected or failed on them."""
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a target does not take a node."""
+
+    kind: Literal["not offered", "no rule", "no match", "refused"]
+    """It was not asked; no rule has the op; one has, but does not fit here; or a check said no."""
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +64,7 @@ class TargetSet:
     def of(
         cls,
         targets: Iterable[Target | str] = (),
-        host: Target | str = "llvm",
+        host: Target | str = DEFAULT_HOST,
         fallback: Target | str | None = None,
         pins: Mapping[str, str] | None = None,
     ) -> TargetSet:
@@ -150,7 +164,9 @@ def _instantiate(targets: list[Target]) -> Iterator[Candidate]:
             kind = registry.backend_class(target.name)
             given = [t.options for t in targets if t.name == target.name and t.options] or [{}]
             with blaming(target.name, "setting up"):
-                options, *others = (fill(kind.Options, each, target.name) for each in given)
+                options, *others = (
+                    fill(kind.Options, each, f"target {target.name!r}") for each in given
+                )
                 if any(other != options for other in others):
                     raise OptionError(f"the backend {target.name!r} is given two sets of options")
                 backend = kind(options)
@@ -178,3 +194,42 @@ def ops_of(pattern: Pattern) -> set[str]:
         case ValuePattern() | Omitted():
             return set()
     raise PluginError(f"{pattern!r} is not a pattern: make one with op, value or const")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A node is offered to its own target and to no other. Unlike a pin, this binds nobody: the
+    host takes the nodes, and the parts of nodes, that their targets leave."""
+
+    targets: Mapping[str, str]
+    """By the node's name."""
+    why: Callable[[str, str], str] = lambda name, refused: ""
+    """What to add to the reason for which a node is not offered to a target."""
+    _unnamed: Mapping[Node, frozenset[str]] = field(default_factory=dict)
+
+    def over(self, function: Function) -> Assignment:
+        """A node that stands for no ONNX node may go where one of its neighbours goes."""
+        unnamed: dict[Node, frozenset[str]] = {}
+        for body in function.with_bodies():
+            nodes = [node for node in body.nodes if not node.origins]
+            for node in (*nodes, *reversed(nodes)):
+                readers = [r for value in node.outputs for r in body.readers.get(value, ())]
+                near = [node, *body.sources(node), *readers]
+                found = (unnamed.get(n, self.targets_of(n)) for n in near)
+                unnamed[node] = frozenset().union(*found)
+        return replace(self, _unnamed=unnamed)
+
+    def targets_of(self, node: Node) -> frozenset[str]:
+        named = (self.targets[o.node] for o in node.origins if o.node in self.targets)
+        return self._unnamed.get(node) or frozenset(named)
+
+    def objection(self, node: Node, target: str) -> str | None:
+        targets = self.targets_of(node)
+        if targets == {target} or (target in targets and not node.origins):
+            return None
+        other = next((o.node for o in node.origins if self.targets.get(o.node) != target), None)
+        if other is None or other not in self.targets:
+            return "the plan does not give it to this target"
+        if target in targets:
+            return f"it is one op with {other!r}, which the plan puts on {self.targets[other]}"
+        return f"the plan puts it on {self.targets[other]}{self.why(other, target)}"

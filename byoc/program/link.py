@@ -1,22 +1,23 @@
 """Joining the code and the constants of all targets into one artifact."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from byoc.generated import Generated
+from byoc.generated import Generated, KernelCall, Temporary
 from byoc.program.aot import as_kernel
-from byoc.program.branches import plan_branches
 from byoc.program.lower import lower
+from byoc.program.memory import plan_branches
 from byoc.program.target_code import TargetCode, same_constant
-from byoc.program.usage import usage_of
 from byoc.support.arguments import choice
 from core_ir.errors import PluginError, UnsupportedError
-from core_ir.graph import IF, WHILE, Constant, Function, IRModule
+from core_ir.graph import IF, MAIN, WHILE, Function, IRModule
 from core_ir.loops.ir import Kernel
-from core_ir.types import TensorType
+from core_ir.types import HOST, Array, TensorType
 from json_runtime.execute.model import DYNAMIC_EXECUTORS, EXECUTORS
-from json_runtime.format.artifact import Artifact
+from json_runtime.format.artifact import Artifact, MemoryUsage
 from json_runtime.format.constants import ConstantStore
-from json_runtime.format.records import Origin, described
+from json_runtime.format.program import Constant, Program
+from json_runtime.format.records import described, to_size
+from json_runtime.memory.planner import Block, lifetimes, peak_bytes
 from json_runtime.module import RuntimeModule
 from json_runtime.plugin.discovery import DEVICES, RUNTIMES
 
@@ -43,7 +44,7 @@ def _obstacles_to_planning(main: Function, takes_branches: bool) -> Iterator[str
         if not param.type.is_static:
             yield f"the input {param.name!r} is {param.type}: fix its sizes with shapes= or --shape"
     for node in (node for function in main.with_bodies() for node in function.nodes):
-        culprit = described([Origin(o.node, o.op) for o in node.origins], node.op)
+        culprit = described(node.origins, node.op)
         if node.op == WHILE or (node.op == IF and not takes_branches):
             yield f"{culprit} is control flow"
         elif node.binds or not all(value.type.is_static for value in node.outputs):
@@ -67,9 +68,9 @@ def link(
         TargetCode(target, code, [r for r in partitioned.regions if r.target == target])
         for target, code in generated.items()
     ]
-    weights = {**partitioned.constants, **{c.name: c for c in partitioned.defaults.values()}}
-    _refuse_clashes(weights, codes)
     arrays = {c.name: c.data for c in partitioned.defaults.values()}
+    weights = {name: c.data for name, c in partitioned.constants.items()} | arrays
+    _refuse_clashes(weights, codes)
     arrays |= {name: c.data for name, c in partitioned.main.constants.items()}
     arrays |= {name: array for code in codes for name, array in code.constants.items()}
     store = ConstantStore.of(arrays)
@@ -94,9 +95,9 @@ def link(
     )
 
 
-def _refuse_clashes(weights: Mapping[str, Constant], codes: Sequence[TargetCode]) -> None:
+def _refuse_clashes(weights: Mapping[str, Array], codes: Sequence[TargetCode]) -> None:
     """A name must stand for one constant, in the model and for every target."""
-    owners = {name: ("the model", constant.data) for name, constant in weights.items()}
+    owners = {name: ("the model", array) for name, array in weights.items()}
     for code in codes:
         side = f"the target {code.target!r}"
         for name, array in code.constants.items():
@@ -124,3 +125,47 @@ def _distinct_modules(codes: Sequence[TargetCode]) -> list[RuntimeModule]:
                     )
                 owners[symbol] = (code.target, module)
     return distinct
+
+
+def usage_of(
+    module: IRModule, codes: Sequence[TargetCode], program: Program, store: ConstantStore
+) -> dict[str, dict[str, MemoryUsage]]:
+    main = {HOST: MemoryUsage(program.arenas.get(HOST), store.nbytes, _io_bytes(module.main))}
+    for device in program.devices:
+        names = [b.name for b in program.buffers if isinstance(b, Constant) and b.device == device]
+        main[device] = MemoryUsage(program.arenas.get(device), _constant_bytes(names, store), 0)
+    return {MAIN: main} | {
+        name: _region_usage(module.functions[name], code, store)
+        for code in codes
+        for name in code.calls
+    }
+
+
+def _region_usage(
+    region: Function, code: TargetCode, store: ConstantStore
+) -> dict[str, MemoryUsage]:
+    calls = code.calls[region.name]
+    names = [name for call in calls for name in code.constants_of(call)]
+    usage = MemoryUsage(_temporary_bytes(calls), _constant_bytes(names, store), _io_bytes(region))
+    return {region.results[0].device: usage}
+
+
+def _temporary_bytes(calls: Sequence[KernelCall]) -> int | None:
+    spans: Mapping[Temporary, tuple[int, int]] = lifetimes(
+        [argument for argument in call.arguments if isinstance(argument, Temporary)]
+        for call in calls
+    )
+    blocks = [
+        Block(temporary.nbytes, temporary.alignment, *span)
+        for temporary, span in spans.items()
+        if isinstance(temporary.nbytes, int)
+    ]
+    return peak_bytes(blocks) if len(blocks) == len(spans) else None
+
+
+def _constant_bytes(names: Iterable[str], store: ConstantStore) -> int:
+    return sum(store.blobs[blob].nbytes for blob in {store.entries[name].blob for name in names})
+
+
+def _io_bytes(function: Function) -> int | str:
+    return to_size(sum(value.type.nbytes for value in (*function.params, *function.results)))

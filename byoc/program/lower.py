@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from byoc.generated import Argument, KernelCall, NamedConstant, Param, Result, Temporary
-from byoc.program.checks import checks_of
 from byoc.program.memory import Hints, with_memory
+from core_ir.builder import infer
+from core_ir.dim import Dim, bounds, proves_at_most
 from core_ir.errors import ModelError
 from core_ir.graph import (
     BIND_SIZES,
@@ -19,9 +20,10 @@ from core_ir.graph import (
     Node,
     Value,
 )
-from core_ir.types import HOST, DType, TensorType
+from core_ir.types import HOST, MAX_BYTES, DType, TensorType
 from json_runtime.format import program
-from json_runtime.format.records import Origin, tensor_fields, to_size
+from json_runtime.format.program import Check, Relation
+from json_runtime.format.records import tensor_fields, to_size
 
 _Owner: TypeAlias = Value | tuple[Node, Temporary]
 """What a buffer belongs to. Each call of a region has temporaries of its own."""
@@ -104,8 +106,9 @@ class _Lowering:
         known = len(self._buffers)
         buffers = tuple(self._argument(node, argument) for argument in call.arguments)
         self.hints.add(call, buffers, first_new=known)
-        origins = tuple(Origin(origin.node, origin.op) for origin in call.origins)
-        return program.Call(call.symbol, buffers, tuple(map(to_size, call.dims)), origins)
+        return program.Call(
+            call.symbol, buffers, tuple(map(to_size, call.dims)), tuple(call.origins)
+        )
 
     def _control(self, node: Node) -> program.Control:
         condition, *others = node.operands
@@ -115,8 +118,7 @@ class _Lowering:
         results = [HOST] * (node.op == WHILE) + [output.device for output in node.outputs]
         bodies = tuple(self._body(body, results) for body in node.bodies)
         outputs = tuple(self._value(output, HOST) for output in node.outputs)
-        binds = tuple(symbol.text for symbol in node.binds)
-        origins = tuple(Origin(origin.node, origin.op) for origin in node.origins)
+        binds, origins = tuple(symbol.text for symbol in node.binds), node.origins
         if node.op == WHILE:
             return program.While(operands, outputs, bodies, binds, origins, node.attrs["carried"])
         if node.op == IF:
@@ -167,3 +169,30 @@ class _Lowering:
     def _add(self, buffer: program.Buffer) -> int:
         self._buffers.append(buffer)
         return len(self._buffers) - 1
+
+
+_Condition = tuple[Dim, Relation, Dim]
+
+
+def checks_of(region: Function) -> list[Check]:
+    """Each condition once, in the name of the first node that needs it."""
+    needs: dict[_Condition, Node] = {}
+    for function in region.with_bodies() if region.sizes else ():
+        for node in function.nodes:
+            for condition in _conditions(node):
+                needs.setdefault(condition, node)
+    return [
+        Check(to_size(a), relation, to_size(b), node.origins)
+        for (a, relation, b), node in needs.items()
+    ]
+
+
+def _conditions(node: Node) -> Iterator[_Condition]:
+    if not node.bodies and not node.foreign:
+        yield from infer(node.op, node.inputs, node.attrs).assumptions
+    for extent in dict.fromkeys(extent for output in node.outputs for extent in output.shape):
+        if not proves_at_most(0, extent):
+            yield 0, "<=", extent
+    for output in node.outputs:  # one that is never stored would overflow its loops unnoticed
+        if bounds(output.type.nbytes)[1] > MAX_BYTES:
+            yield output.type.nbytes, "bytes within", MAX_BYTES

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from byoc.support.files import writing
+from byoc.support.arguments import writing
 from core_ir.errors import InputError
 from core_ir.types import Array, DType, TensorType
 from json_runtime.system.files import opened, reason_of

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from byoc.placement.plan_file import Part
+from byoc.placement.plan import Part
 from byoc.placement.targets import TargetSet
 from byoc.search.measurer import Measurer
 from byoc.search.pieces import Edge, Piece, Pieces, cheapest_cover, union

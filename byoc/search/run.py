@@ -11,12 +11,10 @@ from typing import NoReturn
 from byoc.building.generation import by_target, checked_codegen
 from byoc.building.strategy import SearchResult
 from byoc.cache.disk import is_enabled
-from byoc.placement.assignment import Assignment
 from byoc.placement.partition import Partitioned
-from byoc.placement.plan_file import Part
+from byoc.placement.plan import Finalist, Part, SearchOutcome, SearchSummary
 from byoc.placement.replay import PartitionInput, node_names, targets_in
-from byoc.placement.search_summary import Finalist, SearchOutcome, SearchSummary
-from byoc.placement.targets import TargetSet
+from byoc.placement.targets import Assignment, TargetSet
 from byoc.running.arrays import Inputs, arrays_of
 from byoc.running.loading import LoadOptions
 from byoc.running.workload import Workload
@@ -30,8 +28,8 @@ from core_ir.dim import Symbol
 from core_ir.errors import InputError, OptionError, UnsupportedError
 from core_ir.graph import IRModule
 from core_ir.types import HOST, Array
-from json_runtime.plugin.devices import typed_options
 from json_runtime.plugin.discovery import DEVICES
+from json_runtime.plugin.options import fill
 
 _FAILURES_SHOWN = 5
 _SETTLING_ROUNDS = 8
@@ -108,7 +106,7 @@ def _checked(loading: LoadOptions, target_set: TargetSet) -> LoadOptions:
     for name, options in loading.devices.items():
         if name not in present:
             raise OptionError(f"there are options for the device {name!r}, which no target has")
-        typed_options(name, DEVICES.find(name, None).Options, options)
+        fill(DEVICES.find(name, None).Options, options, f"the device {name!r}")
     return loading
 
 

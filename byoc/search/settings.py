@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from byoc.running.arrays import Inputs
 from byoc.running.loading import Devices, LoadOptions
 from byoc.support import arguments
-from byoc.support.options import fill
 from byoc.target import parse_options
 from core_ir.errors import OptionError
+from json_runtime.plugin.options import fill
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +56,4 @@ def search_of(strategy: object) -> Search | None:
     if not isinstance(strategy, str) or strategy.partition(":")[0] != "search":
         raise OptionError(f"there is no strategy {strategy!r}: choose 'greedy' or 'search'")
     name, options = parse_options("strategy", strategy)
-    try:
-        given = vars(fill(_Spelled, options, name))
-    except OptionError as error:
-        raise OptionError(f"strategy {str(error).removeprefix('target ')}") from None
-    return Search(**given)
+    return Search(**vars(fill(_Spelled, options, f"strategy {name!r}")))

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from byoc import registry
 from byoc.backend import Backend
-from byoc.cache.digests import array_digest
 from byoc.cache.disk import key_of
 from byoc.cache.provenance import UnknownProvenanceError, provenance
+from byoc.cache.regions import array_digest
 from byoc.search.trial import Cost, Dropped, Entry, Outcome, Setup, Trial
-from byoc.support.blame import blaming
 from core_ir.graph import Constant, Value
 from core_ir.structure import structure_digest
+from json_runtime.plugin.errors import blaming
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS times (key TEXT PRIMARY KEY, seconds REAL, disturbed INTEGER)"
 _BUSY_SECONDS = 30

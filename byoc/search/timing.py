@@ -15,21 +15,20 @@ import numpy as np
 
 from byoc.building.build import Build
 from byoc.building.generation import CodegenError
-from byoc.placement.assignment import Assignment
 from byoc.placement.outline import model_of
 from byoc.placement.partition import Partitioned, with_origins
-from byoc.placement.targets import TargetSet
+from byoc.placement.targets import Assignment, TargetSet
 from byoc.running.loading import Devices
 from byoc.search.trial import Cost, Dropped, Entry, Outcome, Setup, Trial
 from byoc.support import progress
-from byoc.support.blame import blaming
 from core_ir.dim import evaluate
 from core_ir.errors import ByocError, OptionError, PluginError, RunError, UnsupportedError
 from core_ir.graph import IF, WHILE, Function, IRModule
 from core_ir.types import HOST, Array
 from json_runtime import Artifact, Model
-from json_runtime.plugin.devices import typed_options
 from json_runtime.plugin.discovery import DEVICES
+from json_runtime.plugin.errors import blaming
+from json_runtime.plugin.options import fill
 from json_runtime.system.process import usable_cores
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
@@ -262,7 +261,7 @@ def machine() -> tuple[str, int]:
 def hardware_of(device: str, options: Devices) -> str:
     """It starts the device, and raises whatever that does."""
     kind = DEVICES.find(device, None)
-    started = kind(typed_options(device, kind.Options, options.get(device, {})))
+    started = kind(fill(kind.Options, options.get(device, {}), f"the device {device!r}"))
     started.release()
     return str(started.hardware)
 

@@ -21,8 +21,8 @@ import cloudpickle
 from byoc import registry
 from byoc.cache.provenance import stamp_of
 from byoc.search.trial import Dropped
-from byoc.support.blame import trying
 from byoc.support.isolation import CrashError, Spawned, Tell
+from byoc.support.progress import trying
 from core_ir.errors import PluginError
 from json_runtime.plugin.discovery import DEVICES, RUNTIMES
 

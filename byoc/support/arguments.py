@@ -1,15 +1,20 @@
 """Checks of what a caller passes. Each returns the value, or raises an error that names it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import BinaryIO, TypeAlias, TypeVar
 
 from core_ir.errors import OptionError
+from json_runtime.system.files import reason_of, replacing
 
 T = TypeVar("T")
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+# They are here so that the command can show them without importing the compiler.
+DEFAULT_HOST, DEFAULT_FALLBACK, DEFAULT_EXECUTOR, DEFAULT_STRATEGY = "llvm", "ort", "auto", "greedy"
 
 
 def of_type(name: str, value: T, kind: type | tuple[type, ...], expected: str) -> T:
@@ -55,3 +60,13 @@ def optional_path(name: str, value: PathLike | None) -> Path | None:
 
 def _wrong(name: str, expected: str, value: object) -> OptionError:
     return OptionError(f"{name} must be {expected}, not {value!r:.60}")
+
+
+@contextmanager
+def writing(target: PathLike) -> Iterator[BinaryIO]:
+    """If that fails, what was at `path` stays."""
+    try:
+        with replacing(path("the file to write", target)) as file:
+            yield file
+    except OSError as error:
+        raise OptionError(f"cannot write {target}: {reason_of(error)}") from None

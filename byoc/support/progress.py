@@ -45,3 +45,20 @@ def track(items: Collection[T], description: str) -> Iterator[T]:
         listener(description, done, len(items))
         yield item
     listener(description, len(items), len(items))
+
+
+_is_trial: ContextVar[bool] = ContextVar("is_trial", default=False)
+
+
+@contextmanager
+def trying() -> Iterator[None]:
+    """Mark builds of which hundreds may fail, so that a failure leaves no files to look at."""
+    token = _is_trial.set(True)
+    try:
+        yield
+    finally:
+        _is_trial.reset(token)
+
+
+def is_trial() -> bool:
+    return _is_trial.get()

@@ -27,9 +27,10 @@ from core_ir.errors import ByocError
 from core_ir.types import Array
 from json_runtime import Model, load
 from json_runtime.device import DeviceTensor
-from json_runtime.plugin.blame import blaming
-from json_runtime.plugin.devices import LoadedDevice, run_activated, typed_options
+from json_runtime.plugin.devices import LoadedDevice, run_activated
 from json_runtime.plugin.discovery import DEVICES
+from json_runtime.plugin.errors import blaming
+from json_runtime.plugin.options import fill
 from json_runtime.system.allocation import POISON
 
 FAILS_TO_BUILD = "fails to build"
@@ -255,9 +256,11 @@ def _unpacked(case: Case, fields: tuple[Any, ...], weights: list[str | None]) ->
 def keeps_bytes(bench: CaseRunner) -> None:
     """The device by itself, used as the executors use it."""
     name = bench.device
-    with as_fault("fails"), blaming("device", name, "start"):
+    with as_fault("fails"), blaming(name, "starting", "device"):
         kind = Watch().watched(DEVICES.find(name, None))
-        device = LoadedDevice(name, kind(typed_options(name, kind.Options, bench.device_options)))
+        device = LoadedDevice(
+            name, kind(fill(kind.Options, bench.device_options, f"the device {name!r}"))
+        )
         try:
             broken = run_activated({name: device}, lambda: next(_broken_promises(device), None))
         finally:

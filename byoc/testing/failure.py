@@ -11,7 +11,7 @@ import onnx
 
 from byoc.running.arrays import write_arrays
 from byoc.running.comparison import listing
-from byoc.support.blame import trying
+from byoc.support.progress import trying
 from byoc.testing.cases import INVALID, Case, make_case
 from byoc.testing.checks import FAILS_TO_BUILD, CaseRunner, FaultError
 from byoc.testing.recipe import Choices, shrink

@@ -91,7 +91,7 @@ def _claim_on(function: Function, subject: Subject, target_set: TargetSet) -> in
         return len(function.nodes)
     if taken := sum(claim.rule is subject.rule for claim in offer.claims.values()):
         return taken
-    reasons = (reason for by_target in offer.declined.values() for reason in by_target.values())
+    reasons = (why.text for by_target in offer.declined.values() for why in by_target.values())
     return next(reasons, "another rule took it first")
 
 

@@ -17,7 +17,6 @@ from byoc import registry
 from byoc.backend import Rule, tolerance_of
 from byoc.placement.targets import TargetSet, ops_of
 from byoc.report import ByocWarning
-from byoc.support.options import suggest
 from byoc.target import Target
 from byoc.testing.cases import SIZED_OPS, Case, Subject, make_case
 from byoc.testing.checks import (
@@ -35,6 +34,7 @@ from byoc.testing.selection import Selection, select, subjects_of
 from core_ir.op import all_ops
 from core_ir.types import HOST, DType
 from json_runtime.execute.model import EXECUTORS
+from json_runtime.plugin.errors import suggest
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _SAMPLED_OPS = 4

@@ -14,7 +14,7 @@ from json_runtime.execute.steps import StepMaker, kernel_failure
 from json_runtime.format.aot_interface import Memory, Step, memories_of, steps_of
 from json_runtime.format.program import Call, Constant, Input, Output, Program
 from json_runtime.format.sizes import SizeResolver
-from json_runtime.memory.arenas import stored_layout
+from json_runtime.memory.planner import stored_layout
 from json_runtime.memory.workspace import Registers, Workspace
 from json_runtime.native import NativeKernel
 from json_runtime.plugin.kernels import Kernels

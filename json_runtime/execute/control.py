@@ -11,7 +11,7 @@ from core_ir.types import Array
 from json_runtime.format.program import BindSizes, Buffer, Control, If, Program, While
 from json_runtime.format.records import described
 from json_runtime.format.sizes import SizeResolver, Sizes, symbols_in
-from json_runtime.system.interrupts import take_interrupt
+from json_runtime.system.process import take_interrupt
 
 BodyRunner: TypeAlias = Callable[[Sequence[Any], Sizes], list[Any]]
 """From operands to outputs. It adds the sizes that it binds."""

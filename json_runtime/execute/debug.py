@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from core_ir.types import Array
+from core_ir.types import Array, Origin
 from json_runtime.device import DeviceTensor, Memory
 from json_runtime.execute.steps import Step, StepMaker
 from json_runtime.execute.vm import Action, Translator, VmExecutor
@@ -27,7 +27,6 @@ from json_runtime.format.program import (
     Register,
     Straight,
 )
-from json_runtime.format.records import Origin
 from json_runtime.format.sizes import SizeResolver, Sizes
 from json_runtime.memory.workspace import Registers
 from json_runtime.plugin.devices import LoadedDevice

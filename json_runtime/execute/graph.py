@@ -7,7 +7,7 @@ from core_ir.types import HOST, Array
 from json_runtime.execute.steps import StepMaker
 from json_runtime.format.program import Input, Output, Program, Straight
 from json_runtime.format.sizes import SizeResolver
-from json_runtime.memory.arenas import stored_layout
+from json_runtime.memory.planner import stored_layout
 from json_runtime.memory.workspace import Workspace
 from json_runtime.plugin.kernels import Kernels
 

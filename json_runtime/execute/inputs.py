@@ -1,7 +1,8 @@
 """Checking what a caller passes in, and making it fit for kernels."""
 
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from core_ir.errors import ByocError, InputError, OptionError
 from core_ir.types import Array, Shape, TensorType
 from json_runtime.format.artifact import Artifact
-from json_runtime.format.program import Input
-from json_runtime.format.randomness import Randomness
+from json_runtime.format.program import ENTROPY, RUN_NUMBER, Input
+from json_runtime.plugin.errors import did_you_mean, nearest
 from json_runtime.system.allocation import is_dense
 
 _PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}
@@ -120,6 +121,14 @@ def _from_plain(value: Any, dtype: np.dtype[Any]) -> Array:
     return converted
 
 
-def _suggestion(name: object, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(name), list(known), n=1)
-    return f" (did you mean {close[0]!r}?)" if close else ""
+def _suggestion(name: object, known: Collection[str]) -> str:
+    return f". {hint}" if (hint := did_you_mean(nearest(name, known))) else ""
+
+
+class Randomness:
+    def __init__(self, optional_inputs: Collection[str]) -> None:
+        sources = {ENTROPY: lambda: secrets.randbits(64), RUN_NUMBER: itertools.count().__next__}
+        self._sources = {name: draw for name, draw in sources.items() if name in optional_inputs}
+
+    def for_next_run(self) -> dict[str, Array]:
+        return {name: np.array(draw(), np.uint64) for name, draw in self._sources.items()}

@@ -13,7 +13,7 @@ from json_runtime.device import pointer_to
 from json_runtime.format.program import Call, Check, Close, Copy, Open, Program, Straight
 from json_runtime.format.records import described
 from json_runtime.format.sizes import SizeResolver
-from json_runtime.memory.arenas import ArenaLayout
+from json_runtime.memory.planner import ArenaLayout
 from json_runtime.memory.workspace import Binding, Passed, Registers, Workspace
 from json_runtime.module import PythonKernel, RuntimeModule
 from json_runtime.plugin.kernels import Kernels

@@ -30,8 +30,7 @@ from json_runtime.format.program import (
     sizes_of,
 )
 from json_runtime.format.sizes import SizeResolver, Sizes, sizes_of_inputs, symbols_in
-from json_runtime.memory.arenas import ArenaPlanner
-from json_runtime.memory.planner import lifetimes
+from json_runtime.memory.planner import ArenaPlanner, lifetimes
 from json_runtime.memory.workspace import Registers, Workspace
 from json_runtime.plugin.kernels import Kernels
 

@@ -15,8 +15,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, TypeAlias, cast
 
-from core_ir.types import HOST
-from json_runtime.format.records import Natural, Origin, Record, Tensor
+from core_ir.types import HOST, Origin
+from json_runtime.format.records import Natural, Record, Tensor
 from json_runtime.system.allocation import ALIGNMENT
 
 
@@ -218,3 +218,10 @@ def walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
         yield (instruction := pending.pop())
         if isinstance(instruction, Control):
             pending += [each for body in instruction.bodies for each in body.instructions][::-1]
+
+
+ENTROPY = "byoc.entropy"
+"""A uint64 scalar, which the ops that have no seed draw from."""
+RUN_NUMBER = "byoc.run"
+"""A uint64 scalar that counts the runs since the load, for the ops that have a seed."""
+RANDOM_INPUTS = (ENTROPY, RUN_NUMBER)

@@ -9,7 +9,7 @@ import msgspec
 from core_ir.dim import Dim
 from core_ir.dim_text import parse_dim
 from core_ir.errors import ArtifactError
-from core_ir.types import DType, TensorType
+from core_ir.types import DType, Origin, TensorType
 
 T = TypeVar("T")
 
@@ -33,16 +33,6 @@ class Tensor(Record, frozen=True):
     @property
     def type(self) -> TensorType:
         return TensorType(self.dtype, tuple(map(_extent, self.shape)))
-
-
-class Origin(Record, frozen=True):
-    """A node of the ONNX file."""
-
-    node: str
-    op: str
-
-    def __str__(self) -> str:
-        return f"{self.op} {self.node!r}"
 
 
 def described(origins: Sequence[Origin], otherwise: str) -> str:

@@ -5,12 +5,14 @@ bytes times lifetime. Those that end above the lower bound gain priority, and an
 """
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeVar
 
+from json_runtime.format.program import Program, Scratch, Straight, buffers_of
+from json_runtime.format.sizes import SizeResolver
 from json_runtime.system.allocation import align_up
 
 T = TypeVar("T", bound=Hashable)
@@ -150,3 +152,61 @@ def _add_range(edges: list[int], start: int, end: int) -> None:
     left, right = bisect_left(edges, start), bisect_right(edges, end)
     # At an odd position, the new edge lies inside a range that is already there.
     edges[left:right] = [start, end][left % 2 : 2 - right % 2]
+
+
+_PRECEDENTS = 4
+
+
+@dataclass(frozen=True)
+class ArenaLayout:
+    offsets: Mapping[int, int]
+    """By the buffer's position."""
+    arenas: Mapping[str, int]
+    """The bytes that each device needs."""
+
+
+class ArenaPlanner:
+    """For one basic block. A scratch buffer is alive for as long as any view of it is."""
+
+    def __init__(self, program: Program, basic_block: Sequence[Straight]) -> None:
+        self._scratch: dict[str, dict[int, tuple[Scratch, tuple[int, int]]]] = {}
+        spans = lifetimes(map(program.root, buffers_of(instruction)) for instruction in basic_block)
+        for position, span in spans.items():
+            if isinstance(buffer := program.buffers[position], Scratch):
+                self._scratch.setdefault(buffer.device, {})[position] = buffer, span
+        self._precedents: dict[str, deque[tuple[MemoryPlan, int]]] = defaultdict(
+            lambda: deque(maxlen=_PRECEDENTS)
+        )
+        """The latest plans that were searched for, each with its lower bound."""
+
+    def blocks(self, device: str, sizes: SizeResolver) -> list[Block]:
+        return [
+            Block(sizes.nbytes(buffer), buffer.alignment, *span)
+            for buffer, span in self._scratch.get(device, {}).values()
+        ]
+
+    def place(self, sizes: SizeResolver) -> ArenaLayout:
+        offsets: dict[int, int] = {}
+        arenas = {}
+        for device, positions in self._scratch.items():
+            plan = self._plan(device, self.blocks(device, sizes))
+            offsets.update(zip(positions, plan.offsets, strict=True))
+            arenas[device] = plan.nbytes
+        return ArenaLayout(offsets, arenas)
+
+    def _plan(self, device: str, blocks: Sequence[Block]) -> MemoryPlan:
+        """Follow a precedent if that comes as near to the lower bound as the precedent did."""
+        bound = peak_bytes(blocks)
+        for precedent, its_bound in self._precedents[device]:
+            if (plan := restack(blocks, precedent)).nbytes * its_bound <= precedent.nbytes * bound:
+                return plan
+        plan = plan_memory(blocks)
+        if bound:
+            self._precedents[device].appendleft((plan, bound))
+        return plan
+
+
+def stored_layout(program: Program) -> ArenaLayout:
+    """That of a static program."""
+    offsets = {i: b.offset for i, b in enumerate(program.buffers) if isinstance(b, Scratch)}
+    return ArenaLayout(offsets, program.arenas)

@@ -12,7 +12,7 @@ from core_ir.types import HOST, Array, TensorType
 from json_runtime.device import DeviceTensor, Memory, pointer_to, viewed
 from json_runtime.format.program import Constant, Program, Scratch, View
 from json_runtime.format.sizes import SizeResolver
-from json_runtime.memory.arenas import ArenaLayout
+from json_runtime.memory.planner import ArenaLayout
 from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.system.allocation import allocate
 

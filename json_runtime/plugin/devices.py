@@ -1,23 +1,20 @@
 """The devices of a loaded model: their memory, and the order of their hooks."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
-
-import msgspec
 
 from core_ir.errors import ByocError, OptionError, RunError
 from core_ir.types import Array, DType, TensorType
 from json_runtime.device import Device, DeviceTensor, viewed
 from json_runtime.format.artifact import Artifact
 from json_runtime.format.program import Constant
-from json_runtime.plugin.blame import blaming
 from json_runtime.plugin.discovery import DEVICES
+from json_runtime.plugin.errors import blaming
+from json_runtime.plugin.options import fill
 from json_runtime.system.allocation import address_of
-from json_runtime.system.interrupts import holding_interrupts, take_interrupt
-from json_runtime.system.process import after_fork
+from json_runtime.system.process import after_fork, holding_interrupts, take_interrupt
 
 T = TypeVar("T")
 
@@ -142,8 +139,8 @@ def start_devices(
     devices = {}
     for name in names:
         device_type = DEVICES.find(name, artifact.packages.get(name))
-        typed = typed_options(name, device_type.Options, options.get(name, {}))
-        with blaming("device", name, "start"):
+        typed = fill(device_type.Options, options.get(name, {}), f"the device {name!r}")
+        with blaming(name, "starting", "device"):
             devices[name] = LoadedDevice(name, device_type(typed))
         cleanup.callback(devices[name].release)
     for buffer in artifact.program.buffers:
@@ -177,16 +174,3 @@ def _switch_off(devices: Mapping[str, LoadedDevice]) -> list[BaseException]:
         except BaseException as error:
             errors.append(error)
     return errors
-
-
-def typed_options(device: str, kind: type[Any], given: object) -> object:
-    known = [field.name for field in dataclasses.fields(kind)]
-    if isinstance(given, Mapping) and (unknown := [key for key in given if key not in known]):
-        raise OptionError(
-            f"the device {device!r} has no option {unknown[0]!r}:"
-            f" it has {', '.join(map(repr, known)) or 'none'}"
-        )
-    try:
-        return msgspec.convert(given, kind, strict=False)  # a command line gives only text
-    except msgspec.ValidationError as error:
-        raise OptionError(f"the options of the device {device!r} are wrong: {error}") from None

@@ -11,9 +11,9 @@ from core_ir.types import HOST, Array
 from json_runtime.format.artifact import Artifact
 from json_runtime.module import HostRuntime, Kernel, Runtime, RuntimeModule
 from json_runtime.native import CONTEXT_VERSION, Context, NativeKernel, ThreadPool
-from json_runtime.plugin.blame import blaming
 from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.plugin.discovery import RUNTIMES
+from json_runtime.plugin.errors import blaming
 from json_runtime.system.process import new_lock
 
 
@@ -61,7 +61,7 @@ class Kernels:
     def _start(self, name: str, device: str = HOST) -> _Started:
         if (name, device) not in self._started:
             runtime_type = RUNTIMES.find(name, self._packages.get(name))
-            with blaming("runtime", name, "start"):
+            with blaming(name, "starting", "runtime"):
                 runtime = runtime_type(self.threads)
             self._cleanup.callback(_close, name, runtime)
             if device != HOST:
@@ -72,7 +72,7 @@ class Kernels:
 
     def _load(self, module: RuntimeModule, constants: Mapping[str, Array]) -> None:
         runtime, lock = self._start(module.runtime, module.device)
-        with blaming("runtime", module.runtime, f"load {', '.join(module.symbols)}"):
+        with blaming(module.runtime, f"loading {', '.join(module.symbols)}", "runtime"):
             kernels = dict(runtime.load(module, constants))
         for symbol in module.symbols:
             kernel = kernels.get(symbol)
@@ -84,10 +84,10 @@ class Kernels:
         runtime = self._start(name).runtime
         if not isinstance(runtime, HostRuntime):
             raise PluginError(f"the host's runtime {name!r} is not a HostRuntime")
-        with blaming("runtime", name, "start its threads"):
+        with blaming(name, "starting its threads", "runtime"):
             return runtime.thread_pool()
 
 
 def _close(name: str, runtime: Runtime) -> None:
-    with blaming("runtime", name, "close"):
+    with blaming(name, "closing", "runtime"):
         runtime.close()

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` adds 15 µs of enum lookups
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -65,3 +69,37 @@ def _process_start_ns() -> int:
 
 STARTED_NS = _process_start_ns()
 """Taken at import, so that a forked process has that of the one which imported its code."""
+
+
+_held: list[Callable[[], object]] = []
+
+
+@contextmanager
+def holding_interrupts() -> Iterator[None]:
+    """A second Ctrl-C is not held, so that a driver that hangs can still be left."""
+    if not _is_main_thread() or not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield
+        return
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if _held:
+            take_interrupt()
+        else:
+            _held.append(partial(handler, number, frame))
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        take_interrupt()
+
+
+def take_interrupt() -> None:
+    """Raise the one that is held back, if any."""
+    if _held and _is_main_thread():
+        _held.pop()()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -174,9 +174,9 @@ def test_the_report_and_the_artifact_give_copies_and_memory_by_device(tmp_path):
     ("devices", "message"),
     [
         ({"c": {}}, "no device 'c': it uses 'a', 'b'"),
-        ({"b": {"size": 1}}, "'b' has no option 'size': it has 'capacity'"),
-        ({"b": {"capacity": "many"}}, r"options of the device 'b' .*`int`.*capacity"),
-        ({"b": 1}, "options of the device 'b' are wrong"),
+        ({"b": {"size": 1}}, "'b' has no option 'size'. It has: capacity"),
+        ({"b": {"capacity": "many"}}, "device 'b': capacity must be int.*, not 'many'"),
+        ({"b": 1}, "device 'b': the options must be a dict"),
         (["a"], "devices must map"),
     ],
 )

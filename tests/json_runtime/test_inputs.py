@@ -59,7 +59,7 @@ def test_ordinary_inputs_become_dense_arrays(pixels):
     ("feeds", "message"),
     [
         ({}, r"'pixels' is missing: it must be float32\[2, 3\]"),
-        ({"pixel": X}, r"is missing.*no input 'pixel' \(did you mean 'pixels'\?\)"),
+        ({"pixel": X}, r"is missing.*no input 'pixel'\. Did you mean 'pixels'\?"),
         ({"pixels": X, "level": 1, 5: X}, "no input 5"),
         ({"pixels": X.astype(float)}, r"'pixels' must be float32\[2, 3\], but is float64\[2, 3\]"),
         ({"pixels": X.T}, r"'pixels' must be float32\[2, 3\], but is float32\[3, 2\]"),
@@ -80,7 +80,7 @@ def test_an_unfit_input_is_refused_by_name(feeds, message):
 @pytest.mark.parametrize(
     ("constants", "message"),
     [
-        ({"ww": X}, r"no constant 'ww' \(did you mean 'w'\?\)"),
+        ({"ww": X}, r"no constant 'ww'\. Did you mean 'w'\?"),
         ({"w": X}, r"constant 'w' must be float32\[4\], but is float32\[2, 3\]"),
         ({"w": np.zeros(4)}, "but is float64"),
         ([X], "as a dict by name"),

@@ -176,7 +176,7 @@ def test_an_installed_runtime_is_found_and_a_broken_one_named(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("behaviour", "message"),
     [
-        (lambda *_: 1 / 0, "failed to load neg: ZeroDivision"),
+        (lambda *_: 1 / 0, "failed while loading neg: ZeroDivision"),
         (lambda *_: {}, "no kernel for 'neg'"),
     ],
 )

@@ -20,13 +20,13 @@ import byoc
 from byoc import registry
 from byoc.frontend import import_onnx
 from byoc.passes import SIMPLIFY
-from byoc.support.options import fill
 from core_ir.text import parse, to_text
 from core_ir.verify import verify
 from json_runtime.format.archive import read_archive, write_archive
 from json_runtime.format.artifact import read_artifact
 from json_runtime.format.program import While, walk
 from json_runtime.format.sizes import SizeResolver, symbols_in
+from json_runtime.plugin.options import fill
 from support import dynamic_cases, op_cases
 from support.models import dense_layer
 
@@ -112,7 +112,7 @@ def _check_ir(data):
 
 def _check_target(data):
     target = byoc.Target.of(data.decode(errors="replace"))
-    fill(registry.backend_class(target.name).Options, target.options, target.name)
+    fill(registry.backend_class(target.name).Options, target.options, f"target {target.name!r}")
     assert byoc.Target.of(str(target)) == target
 
 

@@ -16,11 +16,11 @@ from pathlib import Path
 import json_runtime
 from byoc.cache import DiskCache
 from byoc.cache.disk import is_enabled
-from byoc.cache.watch import reads_outside
+from byoc.cache.provenance import reads_outside
 from byoc.codegen.c.elf import architecture_of, defined_symbols
 from byoc.codegen.c.fingerprint import fingerprint
 from byoc.codegen.c.unit import UNPACKED, TranslationUnit
-from byoc.support.blame import is_trial
+from byoc.support.progress import is_trial
 from core_ir.errors import PluginError
 from json_runtime.module import CSource, RuntimeModule
 from json_runtime.plugin.shared_library import BINARY, bundle, unbundle

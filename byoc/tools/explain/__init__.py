@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from byoc.building.build import Build
-from byoc.building.requirement import require_everything
+from byoc.building.strategy import require_everything
 from byoc.building.warnings import warnings_of
 from byoc.driver import configure
 from byoc.frontend.source import Source, file_nodes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from byoc.report import Reason, ReportedRegion
+from byoc.report import RejectionGroup, ReportedRegion
 from byoc.support import arguments
 from byoc.tools.explain.graph import OfferedOp, TensorInfo
 from byoc.tools.explain.page import write_page
 from byoc.tools.explain.reasons import RegionSplit
 from byoc.tools.explain.suggestions import Suggestion
 from core_ir.errors import OptionError
+from json_runtime.plugin.errors import did_you_mean, nearest
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Explanation:
     """Between targets."""
     copies: list[Crossing]
     """Between devices, the model's inputs and outputs included."""
-    rejected: list[Reason]
-    near_misses: list[Reason]
+    rejected: list[RejectionGroup]
+    near_misses: list[RejectionGroup]
     splits: list[RegionSplit]
     suggestions: list[Suggestion]
     warnings: list[str]
@@ -115,5 +115,5 @@ class Explanation:
         makers = [s for s in self.steps if any(tensor.name == name for tensor in s.outputs)]
         close = [node for step in makers for node in step.nodes[-1:]]
         close = close or [node for node in names if name in node][:3]
-        close = close or difflib.get_close_matches(name, names)
-        return f". Did you mean {' or '.join(map(repr, close))}?" if close else ""
+        close = close or nearest(name, names, count=3)
+        return f". {did_you_mean(close)}" if close else ""

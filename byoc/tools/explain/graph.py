@@ -8,6 +8,7 @@ from functools import cached_property
 
 from byoc.placement.partition import Partitioned
 from byoc.placement.place import Declined
+from byoc.placement.targets import Reason
 from core_ir.cost import at_sizes, operation_count
 from core_ir.graph import (
     CALL,
@@ -114,11 +115,11 @@ class PlacedGraph:
         }
 
     @cached_property
-    def reasons(self) -> Mapping[Node, Mapping[str, str]]:
+    def reasons(self) -> Mapping[Node, Mapping[str, Reason]]:
         """What each target that declined a node said: of it or, if it was not offered as it is
         now, of the ONNX node that it is a part of."""
-        exact: dict[object, dict[str, str]] = {}
-        of_origin: dict[Origin, dict[str, str]] = {}
+        exact: dict[object, dict[str, Reason]] = {}
+        of_origin: dict[Origin, dict[str, Reason]] = {}
         present = {_identity(node) for node in self.nodes}
         for remark in self.declined:
             if _identity(remark.node) in present:
@@ -198,7 +199,7 @@ def steps_of(graph: PlacedGraph, misses: Mapping[str, Mapping[Node, str]]) -> It
             inputs=[tensor_of(graph, value) for value in node.operands],
             outputs=[tensor_of(graph, value) for value in node.outputs],
             operations=graph.operations[node],
-            declined=dict(graph.reasons[node]),
+            declined={target: why.text for target, why in graph.reasons[node].items()},
             near_misses={target: own[node] for target, own in misses.items() if node in own},
         )
 

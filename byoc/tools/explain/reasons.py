@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from byoc.backend import Rule
-from byoc.placement.match import is_for_want_of_a_match
 from byoc.placement.targets import Candidate, ops_of
 from byoc.support.wording import tally
 from byoc.tools.explain.graph import PlacedGraph
@@ -20,7 +19,7 @@ def nearest_misses(graph: PlacedGraph, candidate: Candidate) -> dict[Node, str]:
     left = {
         node
         for node, reasons in graph.reasons.items()
-        if is_for_want_of_a_match(reasons.get(candidate.name, ""))
+        if (reason := reasons.get(candidate.name)) and reason.kind in ("no rule", "no match")
     }
     nearest: dict[Node, tuple[Rule, NearMiss]] = {}
     for rule in candidate.rules:

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from byoc.support.files import writing
-from core_ir.types import TensorType
-from json_runtime.format.records import Origin
+from byoc.support.arguments import writing
+from core_ir.types import Origin, TensorType
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 

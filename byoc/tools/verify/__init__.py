@@ -12,7 +12,7 @@ import numpy as np
 
 from byoc.backend import tolerance_of
 from byoc.building.build import Build
-from byoc.building.requirement import require_everything
+from byoc.building.strategy import require_everything
 from byoc.building.warnings import warnings_of
 from byoc.driver import configure
 from byoc.frontend.source import Source

@@ -16,7 +16,7 @@ from onnx import ModelProto
 
 from byoc.backend import tolerance_of
 from byoc.frontend.export import hidden_sizes, to_onnx
-from byoc.frontend.formats import IR_TEXT, format_of
+from byoc.frontend.files import IR_TEXT, format_of
 from byoc.frontend.source import Source
 from byoc.running.comparison import where_wrong
 from byoc.running.workload import sizes_of
@@ -27,7 +27,7 @@ from core_ir.evaluate import Evaluator
 from core_ir.graph import EXECUTOR_OPS, MAIN, Constant, Function, IRModule, Node
 from core_ir.rewrite import expand_composites, map_functions, without_dead_nodes
 from core_ir.types import Array, DType, TensorType
-from json_runtime.format.randomness import RANDOM_INPUTS
+from json_runtime.format.program import RANDOM_INPUTS
 
 ONNXRUNTIME, EVALUATOR = "onnxruntime", "evaluator"
 _FATAL_ONLY = 4

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from byoc.frontend.export import to_onnx
-from byoc.frontend.opsets import first_opset
+from byoc.frontend.export import first_opset, to_onnx
 from byoc.frontend.protos import schema_of
 from byoc.placement.targets import TargetSet
 from byoc.running.arrays import write_arrays

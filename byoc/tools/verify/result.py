@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from byoc.support.wording import tally
-from core_ir.types import TensorType
-from json_runtime.format.records import Origin, described
+from core_ir.types import Origin, TensorType
+from json_runtime.format.records import described
 
 Status: TypeAlias = Literal["right", "rounding", "wrong", "error", "crash", "hang"]
 """The first two pass. "rounding" is beyond the tolerance, but no further than rounding can go."""

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 from byoc.building.build import Build, BuiltArtifact
 from byoc.placement.partition import Partitioned
 from byoc.running.loading import LoadOptions
-from byoc.support.blame import trying
 from byoc.support.isolation import CrashError, Forked, Tell
+from byoc.support.progress import trying
 from byoc.tools.verify.result import Verdict
 from core_ir.errors import ByocError, OptionError
 from core_ir.types import Array

@@ -8,7 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 import byoc
-from byoc.cache import DiskCache, cache_folder, upkeep
+from byoc.cache import DiskCache, cache_folder
+from byoc.cache import disk as upkeep
 from byoc.cache.disk import enabled_if
 from byoc.cli import main
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from byoc.passes import SIMPLIFY
-from byoc.passes.attention import recognise_attention
+from byoc.passes.idioms import recognise_attention
 from core_ir.evaluate import evaluate
 from core_ir.rewrite import expand_composites, map_functions
 from core_ir.text import parse

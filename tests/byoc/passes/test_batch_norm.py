@@ -1,6 +1,6 @@
 import pytest
 
-from byoc.passes.batch_norm import fold_batch_norm
+from byoc.passes.canonicalise import fold_batch_norm
 from support.passes import assert_becomes, assert_untouched, main
 
 X = "%x: float32[n, 2, 5], %open: float32[2]"

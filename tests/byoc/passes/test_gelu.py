@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from byoc.passes.gelu import recognise_gelu
+from byoc.passes.idioms import recognise_gelu
 from core_ir.rewrite import expand_composites, map_functions
 from support.passes import assert_becomes, assert_untouched, main
 

@@ -1,6 +1,6 @@
 import pytest
 
-from byoc.passes.identities import remove_identities
+from byoc.passes.canonicalise import remove_identities
 from support.passes import assert_becomes, assert_untouched, main
 
 X = "%x: float32[n, 2, 2]"

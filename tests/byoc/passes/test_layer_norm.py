@@ -1,6 +1,6 @@
 import pytest
 
-from byoc.passes.layer_norm import recognise_layer_norm
+from byoc.passes.idioms import recognise_layer_norm
 from support.passes import assert_becomes, assert_untouched, main
 
 X = "%x: float32[n, 2, 2]"

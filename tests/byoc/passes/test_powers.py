@@ -1,6 +1,6 @@
 import pytest
 
-from byoc.passes.powers import expand_powers
+from byoc.passes.canonicalise import expand_powers
 from support.passes import assert_becomes, assert_untouched, main
 
 X = "%x: float32[4]"

@@ -1,6 +1,6 @@
 import pytest
 
-from byoc.passes.redundancy import merge_common_subexpressions, remove_dead_code
+from byoc.passes.canonicalise import merge_common_subexpressions, remove_dead_code
 from support.passes import assert_becomes, assert_untouched, main
 
 X = "%x: float32[2], %unused: float32[2]"

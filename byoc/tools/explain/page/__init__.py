@@ -17,7 +17,7 @@ from numbers import Real
 from string import Template
 from typing import Any
 
-from byoc.support.files import writing
+from byoc.support.arguments import writing
 from byoc.tools.explain.graph import OfferedOp
 from core_ir.errors import OptionError
 

@@ -1,0 +1,176 @@
+"""Removing work whose result is not used, or is already at hand."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from byoc.passes._common import number, transposed
+from core_ir.graph import ON_DEVICE, Constant, Function, IRModule, Node, Value
+from core_ir.op import all_ops
+from core_ir.pattern import Match, const, either, is_self_contained, op, optional, value
+from core_ir.rewrite import (
+    Site,
+    map_functions,
+    on,
+    origins_of,
+    rewired,
+    rewrite,
+    without_dead_nodes,
+)
+from core_ir.shapes import reshape_groups
+
+
+def remove_dead_code(module: IRModule) -> IRModule:
+    return map_functions(module, without_dead_nodes)
+
+
+def merge_common_subexpressions(module: IRModule) -> IRModule:
+    """Keep the first of equal nodes, with the origins of them all."""
+    return map_functions(module, _merge_twins)
+
+
+def _merge_twins(function: Function) -> Function:
+    twins: dict[object, list[Node]] = {}
+    renamed: dict[Value, Value] = {}
+    for original in function.nodes:
+        node = rewired(original, renamed)
+        equals = twins.setdefault((_identity(node), _wanted_on(original, function)), [])
+        equals.append(node)
+        renamed.update(zip(node.outputs, equals[0].outputs, strict=True))
+    nodes = tuple(
+        replace(first, origins=origins_of([first, *others])) if others else first
+        for first, *others in twins.values()
+    )
+    results = tuple(renamed.get(value, value) for value in function.results)
+    return replace(function, nodes=nodes, results=results)
+
+
+def _wanted_on(node: Node, function: Function) -> tuple[str, ...]:
+    """Twins that the user put on different devices stay apart."""
+    readers = (reader for value in node.outputs for reader in function.readers.get(value, ()))
+    return tuple(reader.attrs["device"] for reader in readers if reader.op == ON_DEVICE)
+
+
+def _identity(node: Node) -> object:
+    """What equal nodes share. An opaque node equals no other, since it may be random."""
+    if node.op not in all_ops():
+        return node
+    inputs = tuple(value.name if isinstance(value, Constant) else value for value in node.inputs)
+    return node.op, inputs, repr(node.attrs), node.target  # by repr, since 0.0 equals -0.0
+
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_IDLE_IF_SAME_TYPE = (*_RESHAPES, "Identity", "Cast", "Expand", "Tile", "Concat", "Split")
+_ACTIVATIONS = ("Relu", "Gelu", "Sigmoid", "Tanh", "Swish")
+
+
+def remove_identities(module: IRModule) -> IRModule:
+    return rewrite(
+        module,
+        _skip_idle,
+        _join_reshapes,
+        _join_transposes,
+        _transpose_unmerged,
+        _activate_before_reshaping,
+    )
+
+
+def _skip_idle(site: Site) -> Value | None:
+    node = site.root
+    return node.operands[0] if _is_idle(node) else None
+
+
+def _is_idle(node: Node) -> bool:
+    if node.op == "Transpose":
+        return list(node.attrs["perm"]) == sorted(node.attrs["perm"])
+    if node.op == "Pad":
+        return all(pad == 0 for pad in node.attrs["pads"])
+    is_forward_slice = node.op == "Slice" and min(node.attrs["steps"], default=1) > 0
+    keeps_order = is_forward_slice or node.op in _IDLE_IF_SAME_TYPE
+    return keeps_order and [output.type for output in node.outputs] == [node.operands[0].type]
+
+
+def _join_reshapes(site: Site) -> Value | None:
+    if inner := _take_over(site, _RESHAPES):
+        return site.add("Reshape", inner.operands[0], shape=site.root.output.shape)
+    return None
+
+
+def _join_transposes(site: Site) -> Value | None:
+    if inner := _take_over(site, ("Transpose",)):
+        return transposed(site, inner.operands[0], inner.attrs["perm"], site.root.attrs["perm"])
+    return None
+
+
+def _take_over(site: Site, ops: tuple[str, ...]) -> Node | None:
+    """The node before the root, if both are among `ops`. It stays for any other readers."""
+    inner = site.producer(site.root.operands[0], *ops) if site.root.op in ops else None
+    if inner and is_self_contained((inner, site.root), site.graph):
+        site.replaced = (inner, site.root)
+    return inner
+
+
+@on(op("Reshape", op("Transpose", op("Reshape", value("x"), name="merged"), name="moved")))
+def _transpose_unmerged(site: Site, match: Match) -> Value | None:
+    """Axes that are merged, moved and split again could have been moved as they were."""
+    x, merged = match["x"], match["merged"]
+    groups = reshape_groups(x.shape, merged.shape)
+    if any(after.stop - after.start != 1 for _, after in groups):
+        return None
+    runs = [range(x.rank)[before] for before, _ in groups]
+    perm = match.named_nodes["moved"].attrs["perm"]
+    return transposed(site, x, tuple(axis for position in perm for axis in runs[position]))
+
+
+_ACTIVATED = (op(name, op("Reshape", value("x")), name="activated") for name in _ACTIVATIONS)
+
+
+@on(op("Reshape", either(*_ACTIVATED)))
+def _activate_before_reshaping(site: Site, match: Match) -> Value | None:
+    """Between two Gemms, exporters restore the batch axes for the activation alone."""
+    activation = match.named_nodes["activated"]
+    site.replaced = (activation,)
+    return site.add(activation.op, match["x"], **activation.attrs)
+
+
+def expand_powers(module: IRModule) -> IRModule:
+    return rewrite(module, _multiply_out)
+
+
+@on(op("Pow", value("x"), const("exponent")))
+def _multiply_out(site: Site, match: Match) -> Value | None:
+    x, exponent = match["x"], number(match["exponent"])
+    if exponent == 1:
+        return x
+    if exponent not in (2, 3, 4):
+        return None
+    square = site.add("Mul", x, x)
+    return square if exponent == 2 else site.add("Mul", square, x if exponent == 3 else square)
+
+
+_STATISTICS = ("scale", "shift", "mean", "variance")
+_CONV = op("Conv", value("x"), const("w"), optional(const("bias")), name="conv")
+
+
+def fold_batch_norm(module: IRModule) -> IRModule:
+    return rewrite(module, _fold_batch_norm)
+
+
+@on(op("BatchNormalization", _CONV, *map(const, _STATISTICS)))
+def _fold_batch_norm(site: Site, match: Match) -> Value | None:
+    scale, shift, mean, variance = (match.constant(n).data.astype(np.float64) for n in _STATISTICS)
+    w = match.constant("w")
+    bias = match.constant("bias").data.ravel() if "bias" in match else 0
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + match.root.attrs["epsilon"])
+        new_w = (w.data * factor.reshape(-1, *[1] * (w.rank - 1))).astype(w.dtype.numpy)
+        new_bias = ((bias - mean) * factor + shift).astype(w.dtype.numpy)
+    if not (np.isfinite(new_w).all() and np.isfinite(new_bias).all()):
+        return None
+    return site.add(
+        "Conv",
+        match["x"],
+        site.constant(f"{w.name}.folded", new_w),
+        site.constant(f"{match['shift'].name}.folded", new_bias),
+        **match.named_nodes["conv"].attrs,
+    )
