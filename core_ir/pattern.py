@@ -17,6 +17,7 @@ from core_ir.graph import Attrs, Constant, Function, Node, Value
 from core_ir.types import DType
 
 __all__ = [
+    "COMMUTATIVE",
     "Either",
     "Match",
     "Omitted",

@@ -14,7 +14,7 @@ from core_ir.op import all_ops, find_op
 from core_ir.pattern import Match, Pattern, matches
 from core_ir.types import Array
 
-__all__ = ["expand_composites", "inline_fused", "on", "parts_of", "rewrite"]
+__all__ = ["Site", "expand_composites", "inline_fused", "on", "parts_of", "rewrite"]
 
 
 class Site(Builder):

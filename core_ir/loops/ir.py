@@ -19,6 +19,7 @@ __all__ = [
     "Barrier",
     "Block",
     "Buffer",
+    "Combine",
     "CopyBytes",
     "Define",
     "DefineIndex",

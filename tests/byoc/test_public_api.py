@@ -1,121 +1,155 @@
-"""What users and plugins rely on. A change here is a change to the contract."""
+"""The facades of docs/api.md are all that plugins stand on. `tests/released` pins their names."""
 
-import dataclasses
+import ast
+import configparser
 import importlib
 import inspect
+import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
+from string import Template
 
 import pytest
 
 import byoc
-from support.models import dense_layer
+from released import offered
+
+ROOT = Path(__file__).parents[2]
+CORE = ("byoc", "core_ir", "json_runtime")
+PLUGINS = sorted(path.name for path in ROOT.glob("plugins/byoc_*"))
 
 
-def parameters(function):
-    """The signature, without annotations."""
-    signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return str(inspect.Signature(bare))
+def listed_under(heading):
+    """The names that a table of the page gives for each module."""
+    section = (ROOT / "docs/api.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `([\w.]+)` \|([^|]*)\|", section, re.M)
+    return {module: set(re.findall(r"`(\w+)`", names)) for module, names in rows}
 
 
-def test_the_names():
-    errors = ["Artifact", "Byoc", "Input", "Model", "Option", "Plugin", "Run", "Unsupported"]
-    assert set(byoc.__all__) == {f"{kind}Error" for kind in errors} | {
-        *("partition_and_build", "BuiltArtifact", "Target", "ByocWarning", "load", "export_c"),
-        *("API_VERSION", "Backend", "Rule", "Reject", "hookimpl", "register", "unregister"),
-        *("Search", "explain", "verify", "profile"),
+STABLE, PROVISIONAL = listed_under("Stable"), listed_under("Provisional")
+EXPORTS = {name: set(importlib.import_module(name).__all__) for name in STABLE | PROVISIONAL}
+
+
+def test_the_page_lists_the_modules_that_import_linter_allows():
+    (contracts := configparser.ConfigParser()).read(ROOT / ".importlinter")
+    allowed = contracts["importlinter:contract:facades"]["allowed_imports"]
+    assert set(re.findall(r"-> (\S+)", allowed)) == set(EXPORTS)
+
+
+@pytest.mark.parametrize("module", EXPORTS)
+def test_a_facade_has_the_names_that_the_page_gives_it(module):
+    assert EXPORTS[module] <= set(dir(importlib.import_module(module)))
+    if module in PROVISIONAL:
+        assert STABLE.get(module, set()) < EXPORTS[module]
+    else:
+        assert STABLE[module] == EXPORTS[module]
+
+
+def test_what_was_released_is_stable():
+    released = {
+        (owner, name)
+        for path in ROOT.glob("tests/released/*/api.txt")
+        for owner, members in offered.read(path).items()
+        if re.fullmatch(r"[\w.]+", owner)
+        for name in members
+        if f"{owner}.{name}" not in STABLE
     }
-    assert all(issubclass(getattr(byoc, f"{kind}Error"), byoc.ByocError) for kind in errors)
-    assert all(hasattr(byoc, name) and name in dir(byoc) for name in byoc.__all__)
-    assert not hasattr(byoc, "compile")
+    assert released - {(module, name) for module in STABLE for name in STABLE[module]} == set()
 
 
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [
-        ("cache", "DiskCache Shelf cache_folder"),
-        ("codegen", "to_json"),
-        (
-            "codegen.c",
-            "Call Derived DeviceHandle Library Scratch compile_kernel compile_library"
-            " missing_compiler to_c_calls to_c_loops",
-        ),
-        ("testing", "BackendSuite"),
-        ("explanation", "Explanation explain"),
-        ("verification", "Verification verify"),
-        ("profiling", "Profile profile"),
-        ("export", "Exported export_c"),
-    ],
-)
-def test_the_names_in_subpackages(module, names):
-    assert importlib.import_module(f"byoc.{module}").__all__ == names.split()
+def client_code():
+    """By where it is: the code that may use only the API."""
+    for path in (*ROOT.glob("plugins/**/*.py"), *ROOT.glob("examples/**/*.py")):
+        yield path, path.read_text()
+    for path in ROOT.glob("byoc/cli/templates/**/*.py.in"):
+        text = Template(path.read_text()).substitute(name="acme", Name="Acme")
+        yield path, f"if True:\n{text}" if text.startswith(" ") else text
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for text in re.findall(r"```python\n(.*?)```", path.read_text(), re.S):
+            yield path, text
 
 
-def test_the_keys_of_a_report():
-    report = byoc.partition_and_build(dense_layer(), ["json:ops=Relu"]).report.to_dict()
-    assert " ".join(report) == (
-        "executor workspace_bytes constant_bytes constants regions copies functions rejected"
-        " search failures warnings"
-    )
-    assert list(report["regions"][0]) == ["symbol", "target", "device", "ops", "nodes"]
-    assert list(report["rejected"][0]) == ["node", "op", "target", "reason"]
+def core_names_in(code):
+    """The dotted names that it imports from the core, or reaches through an imported module."""
+    nodes = list(ast.walk(ast.parse(code)))
+    bound = {"byoc": "byoc"}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+            bound |= {
+                a.asname or a.name: a.name for a in node.names if a.asname or "." not in a.name
+            }
+        elif isinstance(node, ast.ImportFrom):
+            names = {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}
+            yield from names.values()
+            bound |= names
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            root, _, rest = ast.unparse(node).partition(".")
+            if root in bound and re.fullmatch(r"[\w.]+", rest):
+                name = f"{bound[root]}.{rest}"
+                if name.rpartition(".")[0] in EXPORTS:
+                    yield name
 
 
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (
-            byoc.partition_and_build,
-            "(model, targets=(), *, host='llvm', fallback='ort', executor='auto', shapes=None,"
-            " strategy='greedy', plan=None, save_plan=None, pin=None,"
-            " freeze=False, strict=False, require=None, cache=True,"
-            " dump_ir=None)",
-        ),
-        (
-            byoc.export_c,
-            "(model, folder, targets=(), *, name='model', packed=False, host='c', fallback=None,"
-            " executor='aot', **options)",
-        ),
-        (
-            byoc.profile,
-            "(model, targets=(), *, inputs=None, runs=20, threads=None, devices=None,"
-            " simulate=False, keep_open=False, **options)",
-        ),
-        (
-            byoc.verify,
-            "(model, targets=(), *, inputs=None, seed=0, reference='auto', reproducers=None,"
-            " timeout=300, threads=None, devices=None, simulate=False, keep_open=False,"
-            " **options)",
-        ),
-        (byoc.explain, "(model, targets=(), **options)"),
-        (byoc.load, "(source, *, threads=None, constants=None, devices=None)"),
-        (
-            byoc.Search,
-            "(*, budget=120.0, timeout=120.0, threads=None, inputs=None, devices=None,"
-            " executor=None)",
-        ),
-        (byoc.Target, "(name, ops=None, **options)"),
-        (byoc.Rule, "(name, pattern, check=None)"),
-        (byoc.Rule.each_op, "(check)"),
-        (byoc.Reject, "(reason)"),
-        (byoc.register, "(backend, runtimes=None)"),
-        (byoc.BuiltArtifact.save, "(self, path)"),
-    ],
-)
-def test_the_signatures(function, expected):
-    assert parameters(function) == expected
+def is_allowed(path, name):
+    facades = EXPORTS if path.startswith("plugins/") else STABLE
+    module, _, member = name.rpartition(".")
+    return name in facades or member in facades.get(module, ())
 
 
-def test_the_contract_of_a_backend():
-    assert byoc.API_VERSION == 1
-    assert byoc.Backend.__abstractmethods__ == {"rules", "codegen"}
-    optional = {"Options", "api_version", "check_region", "compile_program", "unavailable"}
-    optional |= {"cache_key", "device", "estimate", "host_modules", "host_runtime", "precision"}
-    optional |= {"takes_symbolic_sizes"}
-    public = {name for name in vars(byoc.Backend) if not name.startswith("_")}
-    assert public == optional | byoc.Backend.__abstractmethods__
-    assert {"lowered", "report"} <= {f.name for f in dataclasses.fields(byoc.BuiltArtifact)}
+def test_plugins_use_only_exported_names_and_what_a_vendor_copies_only_stable_ones():
+    used = {
+        (str(path.relative_to(ROOT)), name)
+        for path, code in client_code()
+        for name in core_names_in(code)
+        if name.split(".")[0] in CORE
+    }
+    assert {path.split("/")[0] for path, _ in used} >= {"plugins", "examples", "byoc", "docs"}
+    assert sorted((path, name) for path, name in used if not is_allowed(path, name)) == []
+
+
+def classes_in(package):
+    modules = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    for name in (package, *(m.name for m in modules if not m.name.endswith("__main__"))):
+        members = vars(importlib.import_module(name)).values()
+        yield from (c for c in members if isinstance(c, type) and c.__module__ == name)
+
+
+def private_members(cls):
+    """Those that its own code defines or assigns."""
+    tree = ast.parse(inspect.getsource(cls))
+    names = {
+        n.attr
+        for n in ast.walk(tree)
+        if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)
+    }
+    return {n for n in names | set(vars(cls)) if re.match(r"_(?!_|abc_)", n)}
+
+
+def test_no_private_member_is_overridden_from_outside_its_package():
+    pairs = [
+        (cls, base)
+        for package in (*CORE, *PLUGINS)
+        for cls in classes_in(package)
+        for base in cls.__mro__
+        if base.__module__.split(".")[0] in set(CORE) - {package}
+    ]
+    assert pairs
+    overridden = [
+        f"{cls.__module__}.{cls.__name__}.{name} of {base.__name__}"
+        for cls, base in pairs
+        for name in private_members(cls) & private_members(base)
+    ]
+    assert overridden == []
+
+
+def test_every_error_is_a_byoc_error():
+    errors = [getattr(byoc, name) for name in byoc.__all__ if name.endswith("Error")]
+    assert errors
+    assert all(issubclass(error, byoc.ByocError) for error in errors)
 
 
 @pytest.mark.parametrize(
