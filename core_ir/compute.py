@@ -10,14 +10,14 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from core_ir.dim import Dim, Symbol, bounds, product
 from core_ir.errors import ModelError
 from core_ir.expr import Expr, Scalar, as_expr, walk
 from core_ir.shapes import broadcast, broadcast_index, same
 from core_ir.traversal import post_order
-from core_ir.types import DType, Shape, TensorType, Typed
+from core_ir.types import Array, DType, Shape, TensorType, Typed
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 Index: TypeAlias = Dim | Expr
@@ -66,7 +66,7 @@ class Computed(Tensor):
     @cached_property
     def index(self) -> Shape:
         """The index that `body` was written for: an axis of extent 1 appears as 0."""
-        return _index_over(self.axes)
+        return index_over(self.axes)
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -141,14 +141,14 @@ def compute(shape: Iterable[Dim], element: Callable[..., Expr]) -> Computed:
     """The tensor whose element at an index is `element(*index)`."""
     shape = tuple(shape)
     axes = _fresh_axes(shape)
-    body = element(*_index_over(axes))
+    body = element(*index_over(axes))
     return Computed(TensorType(body.dtype, shape), axes, body)
 
 
 def reduce(combiner: Combiner, extents: Iterable[Dim], element: Callable[..., Expr]) -> Expr:
     """Combine `element(*index)` over every index below `extents`."""
     axes = _fresh_axes(tuple(extents))
-    body = element(*_index_over(axes))
+    body = element(*index_over(axes))
     return Reduce(body.dtype, combiner, axes, body)
 
 
@@ -220,10 +220,34 @@ def _fresh_axes(shape: Shape) -> tuple[Symbol, ...]:
     return tuple(Symbol(f"axis{next(_axis_numbers):012}", extent) for extent in shape)
 
 
-def _index_over(axes: tuple[Symbol, ...]) -> Shape:
+def index_over(axes: Iterable[Symbol]) -> Shape:
     return tuple(0 if axis.extent == 1 else axis.dim for axis in axes)
 
 
 def _require_non_negative(shape: Shape) -> None:
     if any(bounds(dim)[1] < 0 for dim in shape):
         raise ModelError(f"the shape {list(shape)} has a negative dimension")
+
+
+class Readable(Protocol):
+    def load(self, index: Shape) -> Expr: ...
+
+
+class Writable(Readable, Protocol):
+    def store(self, index: Shape, value: Expr) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Procedure(Tensor):
+    """A tensor with two definitions, which must agree. It gets a kernel of its own."""
+
+    operands: tuple[Tensor, ...]
+    reference: Callable[..., Array]
+    """`reference(*arrays)` gives its elements in NumPy, or raises a `RunError`."""
+    write: Callable[..., None]
+    """`write(loops, output, *operands)` adds scalar statements to a `LoopBuilder`. They store every
+    element of an `Writable`, and load from each `Readable` at any index."""
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(self.operands))

@@ -10,7 +10,6 @@ import numpy as np
 from core_ir.builder import Builder, infer
 from core_ir.compute import Placeholder, Tensor
 from core_ir.control import stacks
-from core_ir.devices import device_faults
 from core_ir.dim import MAX_SIZE, Symbol, Symbolic, as_symbol, substitute
 from core_ir.dim import evaluate as evaluate_dim
 from core_ir.errors import InputError, ModelError, RunError, UnsupportedError
@@ -33,6 +32,7 @@ from core_ir.op import find_op
 from core_ir.reference import evaluate_tensors
 from core_ir.shapes import require_extent_broadcasts, same
 from core_ir.types import Array, TensorType
+from core_ir.verify import device_faults
 
 
 def evaluate(module: IRModule, feeds: Mapping[str, Array]) -> list[Array]:

@@ -6,10 +6,16 @@ That is building, evaluating and rewiring graphs, and the analyses of the loop I
 from core_ir.builder import Builder
 from core_ir.evaluate import evaluate_op
 from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar
-from core_ir.loops.analysis import dims_in, statements, written_in
+from core_ir.loops.analysis import (
+    Messages,
+    dims_in,
+    is_unsigned_division,
+    parallel_loop,
+    statements,
+    written_in,
+)
 from core_ir.loops.builder import BYTE_DOTS
 from core_ir.loops.elementary import expanded
-from core_ir.loops.rendering import Messages, is_unsigned_division, parallel_loop
 from core_ir.rewrite import origins_of, rewired, without_dead_nodes
 from core_ir.traversal import post_order
 

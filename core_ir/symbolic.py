@@ -17,7 +17,7 @@ from core_ir.compute import Checked, Computed, Joined, Read, Reduce, Reshaped, T
 from core_ir.dim import Dim, Symbol, maximum, minimum, proves_at_most, proves_within, substitute
 from core_ir.errors import ModelError, RunError
 from core_ir.expr import Apply, Expr, IndexValue, Literal, identity_of
-from core_ir.primitives import apply_to_arrays
+from core_ir.reference import apply_to_arrays
 from core_ir.traversal import post_order
 from core_ir.types import Array, DType
 

@@ -51,7 +51,7 @@ An input of ONNX's becomes an attribute when the reader, or else the definition,
 parameter of its name.
 
 Where elements are no expression of their index, as with NonZero, a primitive returns a `Procedure`
-(`core_ir.procedure`): a NumPy reference beside a function that writes the loops. Those run
+(`core_ir.compute.Procedure`): a NumPy reference beside a function that writes the loops. Those run
 on one thread, and are not offered to a GPU."""
 
 

@@ -7,12 +7,11 @@ from byoc.codegen.c.arithmetic import Arithmetic
 from byoc.codegen.c.body import FunctionBody
 from byoc.codegen.c.syntax import Lines, function, listed
 from byoc.codegen.c.unit import HANDLE
-from byoc.export.constants import declaration
 from byoc.export.interface import Interface
-from byoc.export.kernels import TargetSources
+from byoc.export.sources import TargetSources, declaration
 from byoc.program.aot import STATUS, RunHook, as_whole_run
 from core_ir.loops import ir
-from core_ir.loops.rendering import Messages
+from core_ir.loops.analysis import Messages
 from core_ir.types import HOST, DType
 from json_runtime.format.aot_interface import Memory, device_of
 from json_runtime.format.program import Call, Copy, Open, Output

@@ -14,12 +14,10 @@ import json_runtime
 from byoc.building.build import BuiltArtifact
 from byoc.codegen.c.compiler import INTERFACE
 from byoc.driver import configure
-from byoc.export.constants import constants_file
 from byoc.export.entry import entry_file
 from byoc.export.example import example_file
-from byoc.export.header import header_file
-from byoc.export.interface import Interface, check_name
-from byoc.export.kernels import TargetSources, sources_of
+from byoc.export.interface import Interface, check_name, header_file
+from byoc.export.sources import TargetSources, constants_file, sources_of
 from byoc.frontend.source import Source
 from byoc.report import warn_of
 from byoc.support import arguments

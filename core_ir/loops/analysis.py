@@ -1,74 +1,127 @@
 """Questions about loop IR."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from core_ir.dim import Dim, Symbol, symbols
-from core_ir.expr import Expr, IndexValue
-from core_ir.loops.ir import (
-    Block,
-    Buffer,
-    CopyBytes,
-    For,
-    Grid,
-    If,
-    Invoke,
-    Load,
-    Prefetch,
-    Statement,
-    Store,
-)
+from core_ir.dim import Dim, Operation, Symbol, bounds, symbols
+from core_ir.expr import Expr, IndexValue, walk
+from core_ir.loops import ir
 from core_ir.traversal import post_order
 
 
-def statements(block: Block) -> Iterator[Statement]:
+def statements(block: ir.Block) -> Iterator[ir.Statement]:
     """Every statement, nested ones included, in the order written."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | Grid):
+        if isinstance(statement, ir.For | ir.If | ir.Grid):
             yield from statements(statement.body)
 
 
-def expressions(block: Block) -> list[Expr]:
+def expressions(block: ir.Block) -> list[Expr]:
     """Every expression, once."""
     roots = (x for s in statements(block) for x in vars(s).values() if isinstance(x, Expr))
     return post_order(roots, lambda expr: expr.operands)
 
 
-def read_in(block: Block) -> Iterator[Buffer]:
+def read_in(block: ir.Block) -> Iterator[ir.Buffer]:
     """The buffers that it may read."""
     for part in (*statements(block), *expressions(block)):
-        if isinstance(part, Load):
+        if isinstance(part, ir.Load):
             yield part.buffer
-        elif isinstance(part, CopyBytes):
+        elif isinstance(part, ir.CopyBytes):
             yield part.source[0]
-        elif isinstance(part, Invoke):
+        elif isinstance(part, ir.Invoke):
             yield from (buffer for buffer, _ in part.addresses)
 
 
-def written_in(block: Block) -> Iterator[Buffer]:
+def written_in(block: ir.Block) -> Iterator[ir.Buffer]:
     """The buffers that it may write."""
     for part in (*statements(block), *expressions(block)):
-        if isinstance(part, Store):
+        if isinstance(part, ir.Store):
             yield part.buffer
-        elif isinstance(part, CopyBytes):
+        elif isinstance(part, ir.CopyBytes):
             yield part.target[0]
-        elif isinstance(part, Invoke):
+        elif isinstance(part, ir.Invoke):
             yield from (buffer for buffer, _ in part.addresses)
 
 
-def dims_in(block: Block) -> list[Dim]:
+def dims_in(block: ir.Block) -> list[Dim]:
     """Its offsets, its extents, and the indices that it takes the values of."""
     dims: list[Dim] = []
     for part in (*statements(block), *expressions(block)):
-        if isinstance(part, Load | Store | Prefetch):
+        if isinstance(part, ir.Load | ir.Store | ir.Prefetch):
             dims.append(part.offset)
-        elif isinstance(part, For):
+        elif isinstance(part, ir.For):
             dims.append(part.extent)
         elif isinstance(part, IndexValue):
             dims.append(part.dim)
     return dims
 
 
-def sizes_in(block: Block) -> tuple[Symbol, ...]:
+def sizes_in(block: ir.Block) -> tuple[Symbol, ...]:
     """The symbols of the model that a block needs the values of."""
     return tuple(symbol for symbol in symbols(*dims_in(block)) if symbol.extent is None)
+
+
+def without_dead_code(block: ir.Block) -> ir.Block:
+    """Drop the definitions that nothing reads, and prefetches, which source code has no use for."""
+    return _live_statements(block, set())
+
+
+def _live_statements(block: ir.Block, used: set[object]) -> ir.Block:
+    """Going backwards, `used` holds the variables, indices and buffers of what follows."""
+    kept: list[ir.Statement] = []
+    for statement in reversed(block):
+        match statement:
+            case ir.Prefetch():
+                continue
+            case ir.Define(name) | ir.DefineIndex(name) | ir.Allocate(name) if name not in used:
+                continue
+            case ir.For() | ir.If() | ir.Grid():
+                if not (body := _live_statements(statement.body, used)):
+                    continue
+                statement = replace(statement, body=body)
+        kept.append(statement)
+        _note_uses(statement, used)
+    return tuple(reversed(kept))
+
+
+def _note_uses(statement: ir.Statement, used: set[object]) -> None:
+    roots = (field for field in vars(statement).values() if isinstance(field, Expr))
+    for part in (statement, *(expr for root in roots for expr in walk(root))):
+        match part:
+            case ir.Variable():
+                used.add(part)
+            case ir.Load() | ir.Store():
+                used.update((part.buffer, *symbols(part.offset)))
+            case ir.For():
+                used.update(symbols(part.extent))
+            case IndexValue():
+                used.update(symbols(part.dim))
+
+
+class Messages:
+    """The table that a failing kernel's status points into."""
+
+    def __init__(self) -> None:
+        self._statuses: dict[str, int] = {}
+
+    def status(self, message: str) -> int:
+        return self._statuses.setdefault(message, len(self._statuses) + 1)
+
+    @property
+    def table(self) -> tuple[str, ...]:
+        return tuple(self._statuses)
+
+
+def parallel_loop(kernel: ir.Kernel) -> ir.For | None:
+    """The loop that goes to the thread pool: a parallel one that is the kernel's whole body."""
+    match kernel.body:
+        case (ir.For(is_parallel=True) as loop,):
+            return loop
+    return None
+
+
+def is_unsigned_division(division: Operation) -> bool:
+    """Whether a machine's division, which truncates and may trap, is right for this one."""
+    return bounds(division.left)[0] >= 0 and bounds(division.right)[0] > 0

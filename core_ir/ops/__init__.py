@@ -2,9 +2,6 @@
 
 from core_ir.ops import (
     _computed,  # noqa: F401 - it declares how to read shapes that depend on data
-    _onnx_attention,  # noqa: F401 - it declares how to read Attention
-    _qdq,  # noqa: F401 - it declares how ONNX spells the quantised ops
-    _qlinear,  # noqa: F401 - it declares how to read QLinearConv and QLinearMatMul
     _recurrent,  # noqa: F401 - it declares how to read RNN, GRU and LSTM
     activation,
     attention,

@@ -1,20 +1,34 @@
 """Attention, and the embedding of positions in it."""
 
+import functools
+import math
+from collections.abc import Iterator
+
 from core_ir.builder import Builder
-from core_ir.dim import Dim
+from core_ir.dim import Dim, maximum
 from core_ir.graph import Value
 from core_ir.op import composite
 from core_ir.ops._common import (
     converted,
+    counting,
+    cut,
+    integer,
     require,
     require_at_most,
     require_broadcasts_to,
     require_kind,
     reshaped,
+    split_heads,
     wide_type,
+    widened_float,
 )
-from core_ir.ops._parts import cut, split_heads, widened_float
 from core_ir.shapes import same
+from core_ir.spelling import Results, Use, flag, reads
+from core_ir.types import DType, Shape
+
+_PRECISIONS = {10: DType.FLOAT16, 11: DType.FLOAT64}
+"""ONNX's numbers for the types, other than float32, that a softmax may be asked to work in."""
+_SWAP_HEADS = (0, 2, 1, 3)
 
 
 @composite("Attention")
@@ -43,7 +57,7 @@ def attention(
         same(operand.shape[0], q.shape[0], "the batch sizes")
         same(operand.shape[1], q.shape[1], "the numbers of heads")
     dtype, values = wide_type(q.dtype), widened_float(builder, v)
-    scores = masked(builder, scaled_scores(builder, q, k, scale), mask)
+    scores = _masked(builder, _scaled_scores(builder, q, k, scale), mask)
     weights = builder.add("Softmax", scores, axis=3)
     if nan_to_zero:
         is_nan = builder.add("IsNaN", weights)
@@ -51,13 +65,13 @@ def attention(
     return converted(builder, builder.add("MatMul", weights, values), q.dtype)
 
 
-def scaled_scores(builder: Builder, q: Value, k: Value, scale: float) -> Value:
+def _scaled_scores(builder: Builder, q: Value, k: Value, scale: float) -> Value:
     queries, keys = widened_float(builder, q), widened_float(builder, k)
     scores = builder.add("MatMul", queries, builder.add("Transpose", keys, perm=(0, 1, 3, 2)))
     return scores if scale == 1 else builder.add("Mul", scores, builder.scalar(scale, scores.dtype))
 
 
-def masked(builder: Builder, scores: Value, mask: Value | None) -> Value:
+def _masked(builder: Builder, scores: Value, mask: Value | None) -> Value:
     if mask is None:
         return scores
     require_broadcasts_to(mask, scores.shape, "the mask")
@@ -115,3 +129,149 @@ def rotary_embedding(
         parts.append(cut(builder, heads, 3, width, depth))
     result = builder.add("Concat", *parts, axis=3) if parts[1:] else parts[0]
     return reshaped(builder, converted(builder, result, x.dtype), x.shape)
+
+
+@reads("Attention")
+def _read_attention(
+    use: Use,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    scale: float | None = None,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    softmax_precision: int = 1,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Results:
+    b, is_packed = use.builder, q.rank == 3
+    require(q.rank == k.rank == v.rank in (3, 4), "q, k and v must all have three axes, or four")
+    require(bool(past_key) == bool(past_value), "past_key and past_value must come together")
+    require(not (past_key and lengths), "it cannot take both past_key and nonpad_kv_seqlen")
+    require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more")
+    require(qk_matmul_output_mode in range(4), "qk_matmul_output_mode must be from 0 to 3")
+    if is_packed:
+        q = _unpacked(b, q, q_num_heads, "q_num_heads")
+        k, v = (_unpacked(b, x, kv_num_heads, "kv_num_heads") for x in (k, v))
+    if past_key and past_value:
+        k, v = b.add("Concat", past_key, k, axis=2), b.add("Concat", past_value, v, axis=2)
+    scores_shape = (*q.shape[:3], k.shape[2])
+    reach = left_window_size, 0 if flag("is_causal", is_causal) else right_window_size
+    past = past_key.shape[2] if past_key else 0
+    if mask:
+        mask = _additive(b, mask, scores_shape, q.dtype, may_be_short=use.opset >= 24)
+    bias = _bias(b, mask, _visible(b, scores_shape, reach, past, lengths), q.dtype)
+    queries, scale = _scaled(b, q, scale)
+    queries, bias = _grouped(b, queries, bias, k.shape[1])
+
+    precision = _PRECISIONS.get(softmax_precision)
+    if softcap > 0 or any(use.wanted[3:]) or precision not in (None, q.dtype) or v.dtype != q.dtype:
+        steps = _steps(b, _scaled_scores(b, queries, k, scale), bias, softcap, precision)
+        y = converted(b, b.add("MatMul", steps[-1], converted(b, v, steps[-1].dtype)), q.dtype)
+        shown = [reshaped(b, converted(b, steps[qk_matmul_output_mode], q.dtype), scores_shape)]
+    else:
+        y, shown = _zero_where_masked(b, use.emit(queries, k, v, bias, scale=scale)[0], bias), []
+    batch, heads, length, _ = q.shape
+    y = reshaped(b, y, (batch, heads, length, v.shape[3]))
+    if is_packed:
+        y = b.add("Transpose", y, perm=_SWAP_HEADS)
+        y = reshaped(b, y, (batch, length, heads * v.shape[3]))
+    return [y, k, v, *shown]
+
+
+def _unpacked(b: Builder, x: Value, heads: int, attribute: str) -> Value:
+    return b.add("Transpose", split_heads(b, x, heads, attribute), perm=_SWAP_HEADS)
+
+
+def _scaled(b: Builder, q: Value, scale: float | None) -> tuple[Value, float]:
+    """The queries and the scale. A default that only a run can tell goes into the queries."""
+    if scale is not None:
+        return q, scale
+    if isinstance(depth := q.shape[3], int):
+        return q, 1 / math.sqrt(max(depth, 1))
+    wide = widened_float(b, q)
+    root = b.add("Sqrt", converted(b, integer(b, depth), wide.dtype))
+    return converted(b, b.add("Div", wide, root), q.dtype), 1.0
+
+
+def _visible(
+    b: Builder, shape: Shape, reach: tuple[int, int], past: Dim, lengths: Value | None
+) -> Iterator[Value]:
+    """The conditions under which a query sees a key. `reach` is to the left and to the right."""
+    batch, _, queries, keys = shape
+    key, first = counting(b, keys), integer(b, past)
+    if lengths:
+        lengths = reshaped(b, lengths, (batch, 1, 1, 1))
+        first = b.add("Sub", lengths, integer(b, queries))
+        yield b.add("Less", key, lengths)
+    query = b.add("Add", first, counting(b, queries, 2))
+    for distance, (low, high) in zip(reach, [(query, key), (key, query)], strict=True):
+        if distance >= 0:
+            yield b.add("LessOrEqual", b.add("Sub", low, high), integer(b, distance))
+
+
+def _additive(b: Builder, mask: Value, shape: Shape, dtype: DType, may_be_short: bool) -> Value:
+    """ONNX's mask, as what is added to scores of this shape."""
+    require(1 <= mask.rank <= 4, f"expected a mask with one to four axes, not {mask.type}")
+    if mask.dtype == DType.BOOL:
+        mask = b.add("Where", mask, b.scalar(0, dtype), b.scalar(-math.inf, dtype))
+    mask = converted(b, mask, dtype)
+    if may_be_short and (missing := maximum(shape[3] - mask.shape[-1], 0)) != 0:
+        mask = b.add("Pad", mask, pads=(*[0] * (2 * mask.rank - 1), missing), value=-math.inf)
+        mask = reshaped(b, mask, (*mask.shape[:-1], shape[3]))
+    require_broadcasts_to(mask, shape, "the mask")
+    return mask
+
+
+def _bias(b: Builder, mask: Value | None, visible: Iterator[Value], dtype: DType) -> Value | None:
+    """All that is added to the scores, with four axes."""
+    if conditions := list(visible):
+        is_seen = functools.reduce(functools.partial(b.add, "And"), conditions)
+        mask = b.add("Where", is_seen, mask or b.scalar(0, dtype), b.scalar(-math.inf, dtype))
+    return mask and reshaped(b, mask, (1,) * (4 - mask.rank) + mask.shape)
+
+
+def _grouped(b: Builder, q: Value, bias: Value | None, groups: Dim) -> tuple[Value, Value | None]:
+    """The heads that share their keys become the rows of one head, so that no key is copied."""
+    batch, heads, queries, depth = q.shape
+    if heads == groups:
+        return q, bias
+    require(groups != 0, "the keys have no heads")
+    same(heads % groups, 0, "the heads left over by the groups and zero")
+    members = heads // groups
+    if bias and bias.shape[1:3] != (1, 1):
+        outer, own_heads, _, keys = bias.shape
+        own_groups = 1 if own_heads == 1 else groups
+        bias = b.add("Expand", bias, shape=(outer, own_groups * members, queries, keys))
+        bias = reshaped(b, bias, (outer, own_groups, members * queries, keys))
+    return reshaped(b, q, (batch, groups, members * queries, depth)), bias
+
+
+def _steps(
+    b: Builder, scores: Value, bias: Value | None, softcap: float, precision: DType | None
+) -> list[Value]:
+    """The scores after each step, in the order of `qk_matmul_output_mode`."""
+    capped = scores
+    if softcap > 0:
+        cap = b.scalar(softcap, scores.dtype)
+        capped = b.add("Mul", b.add("Tanh", b.add("Div", scores, cap)), cap)
+    biased = _masked(b, capped, bias)
+    weights = b.add("Softmax", converted(b, biased, precision or scores.dtype), axis=3)
+    weights = _zero_where_masked(b, converted(b, weights, scores.dtype), bias)
+    return [scores, capped, biased, weights]
+
+
+def _zero_where_masked(b: Builder, rows: Value, bias: Value | None) -> Value:
+    """ONNX gives zeros for a query that sees no key, and passes every other NaN on."""
+    if bias is None:
+        return rows
+    is_blind = b.add("Equal", b.add("ReduceMax", bias, axes=(3,)), b.scalar(-math.inf, bias.dtype))
+    return b.add("Where", is_blind, b.scalar(0, rows.dtype), rows)

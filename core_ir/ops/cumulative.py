@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from core_ir.compute import Tensor, cast, compute, reshape, widened
+from core_ir.compute import Procedure, Readable, Tensor, Writable, cast, compute, reshape, widened
 from core_ir.dim import Dim, maximum, minimum, product
 from core_ir.expr import apply, identity_of
 from core_ir.graph import Attrs, Node, Value
 from core_ir.loops.builder import LoopBuilder
 from core_ir.op import primitive
 from core_ir.ops._common import only, require_axes, require_kind
-from core_ir.primitives import COMBINERS
-from core_ir.procedure import Procedure, Readable, Writable
+from core_ir.reference import COMBINERS
 from core_ir.shapes import normal_axis
 from core_ir.spelling import Contents, Results, Use, fixed, reads, writes
 from core_ir.types import Array

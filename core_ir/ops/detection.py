@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from core_ir.compute import Tensor, compute, reshape
+from core_ir.compute import Procedure, Readable, Tensor, Writable, compute, reshape
 from core_ir.dim import Dim
 from core_ir.expr import Expr, apply, as_expr, select
 from core_ir.graph import Value
 from core_ir.loops.builder import LoopBuilder
 from core_ir.op import primitive
-from core_ir.ops._common import require, require_kind, require_shape, reshaped
-from core_ir.ops._parts import cut
-from core_ir.ops._sorting import first_in_order, sort_key
+from core_ir.ops._common import cut, require, require_kind, require_shape, reshaped
+from core_ir.ops.ranking import first_in_order, sort_key
 from core_ir.ops.search import indices_of_non_zero
-from core_ir.primitives import FUNCTIONS
-from core_ir.procedure import Procedure, Readable, Writable
+from core_ir.reference import FUNCTIONS
 from core_ir.spelling import Results, Use, flag, reads
 from core_ir.types import Array, DType
 

@@ -8,8 +8,15 @@ from core_ir.builder import Builder
 from core_ir.dim import Dim, product
 from core_ir.graph import Value
 from core_ir.op import composite
-from core_ir.ops._common import converted, require, require_kind, reshaped, wide_type
-from core_ir.ops._parts import counting, integer
+from core_ir.ops._common import (
+    converted,
+    counting,
+    integer,
+    require,
+    require_kind,
+    reshaped,
+    wide_type,
+)
 from core_ir.shapes import broadcast, same
 
 Label = str | int

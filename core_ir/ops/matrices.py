@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from core_ir.compute import Tensor, cast, compute, reduce, reshape
+from core_ir.compute import Procedure, Readable, Tensor, Writable, cast, compute, reduce, reshape
 from core_ir.dim import Dim, product
 from core_ir.expr import Expr, as_expr, select
 from core_ir.graph import Value
 from core_ir.loops.builder import LoopBuilder
 from core_ir.op import primitive
 from core_ir.ops._common import require, require_kind
-from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.shapes import same
 from core_ir.spelling import Results, Use, reads
 from core_ir.types import Array, DType

@@ -20,8 +20,8 @@ from core_ir.ops._common import (
     require_kind,
     reshaped,
     wide_type,
+    widened_float,
 )
-from core_ir.ops._parts import widened_float
 from core_ir.shapes import normal_axis, same
 from core_ir.spelling import Results, Use, flag, needs_opset, reads
 from core_ir.types import DType

@@ -8,9 +8,8 @@ from core_ir.dim import Dim
 from core_ir.expr import Expr, apply, as_expr, identity_of, select
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import primitive
-from core_ir.ops._common import require, require_choice, require_kind, reshaped
-from core_ir.ops._interpolation import taps, weighted
-from core_ir.ops._parts import cut, widened_float
+from core_ir.ops._common import cut, require, require_choice, require_kind, reshaped, widened_float
+from core_ir.ops.sampling import taps, weighted
 from core_ir.shapes import same
 from core_ir.spelling import Results, Use, reads, writes
 from core_ir.types import DType

@@ -1,8 +1,12 @@
 """Resampling. Coordinates are exact fractions, so no tie depends on rounding."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from core_ir.compute import Tensor, cast, compute, pointwise, reduce, reduce_axes
 from core_ir.dim import Dim, ceil_div, maximum, minimum
@@ -15,15 +19,115 @@ from core_ir.ops._common import (
     float_type,
     normal_axes,
     replaced,
+    require,
     require_at_most,
     require_axes,
     require_choice,
+    require_length,
 )
-from core_ir.ops._coordinates import COORDINATES, ROUNDINGS, Axis, Ratio, cropped, planned
-from core_ir.ops._interpolation import cubic_far, cubic_near
 from core_ir.ops.quantisation import limits
+from core_ir.ops.sampling import cubic_far, cubic_near
 from core_ir.spelling import Contents, Results, Use, reads, writes
 from core_ir.types import DType, Shape, TensorType
+
+Ratio = tuple[Dim, Dim]
+"""A numerator and a positive denominator."""
+_WHOLE = (Fraction(0), Fraction(1))
+_ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "round_prefer_floor": lambda n, d: ceil_div(2 * n - d, 2 * d),
+    "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
+    "floor": lambda n, d: n // d,
+    "ceil": ceil_div,
+}
+
+
+@dataclass(frozen=True)
+class AxisScaling:
+    """One axis, which goes from `old` elements to `new`. Its scale is `up / down`."""
+
+    old: Dim
+    new: Dim
+    up: Dim
+    down: Dim
+    crop: tuple[Fraction, Fraction]
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.old == self.new and self.up == self.down and self.crop == _WHOLE
+
+    def inside(self, index: Dim) -> Dim:
+        return minimum(maximum(index, 0), self.old - 1)
+
+
+def _half_pixel(a: AxisScaling, i: Dim) -> Ratio:
+    return (2 * i + 1) * a.down - a.up, 2 * a.up
+
+
+def _cropped(a: AxisScaling, i: Dim) -> Ratio:
+    unit = math.lcm(*(end.denominator for end in a.crop))
+    start, stop = (int(end * unit) for end in a.crop)
+    is_single = 1 - minimum(a.new - 1, 1)  # a single element lies half way
+    steps = a.new - 1 + 2 * is_single
+    return (start * steps + (i + is_single) * (stop - start)) * (a.old - 1), unit * steps
+
+
+_COORDINATES: dict[str, Callable[[AxisScaling, Dim], Ratio]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda a, i: (
+        (2 * i + 1 - a.new) * a.down + (a.old - 1) * a.up,
+        2 * a.up,
+    ),
+    "pytorch_half_pixel": lambda a, i: (_half_pixel(a, i)[0] * minimum(a.new - 1, 1), 2 * a.up),
+    "align_corners": lambda a, i: (i * (a.old - 1), maximum(a.new - 1, 1)),
+    "asymmetric": lambda a, i: (i * a.down, a.up),
+    "tf_half_pixel_for_nn": lambda a, i: ((2 * i + 1) * a.down, 2 * a.up),
+    "tf_crop_and_resize": _cropped,
+}
+"""Where in the input an element of the result lies."""
+
+
+def _scalings(
+    olds: Sequence[Dim],
+    scales: Sequence[float] | None,
+    sizes: Shape | None,
+    roi: Sequence[float] | None,
+    policy: str,
+) -> list[AxisScaling]:
+    require((scales is None) != (sizes is None), "it needs either scales or sizes")
+    require_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    count = len(olds)
+    roi = roi or [0.0] * count + [1.0] * count
+    require_length(2 * count, roi=roi)
+    crops = [(_fraction(roi[i]), _fraction(roi[count + i])) for i in range(count)]
+    if sizes is None:
+        require_length(count, scales=scales or ())
+        factors = [_fraction(scale) for scale in scales or ()]
+        require(all(factor > 0 for factor in factors), f"scales must be positive, not {scales}")
+        sizes = tuple(n * f.numerator // f.denominator for n, f in zip(olds, factors, strict=True))
+    else:
+        require_length(count, sizes=sizes)
+        if policy == "stretch":
+            return list(map(AxisScaling, olds, sizes, sizes, olds, crops))
+        common = (min if policy == "not_larger" else max)(map(_static_ratio, sizes, olds))
+        factors, (up, down) = [common] * count, common.as_integer_ratio()
+        sizes = tuple(_ROUNDINGS["round_prefer_ceil"](old * up, down) for old in olds)
+    return [
+        AxisScaling(old, new, factor.numerator, factor.denominator, crop)
+        for old, new, factor, crop in zip(olds, sizes, factors, crops, strict=True)
+    ]
+
+
+def _static_ratio(new: Dim, old: Dim) -> Fraction:
+    if not (isinstance(new, int) and isinstance(old, int) and old):
+        raise UnsupportedError(f"it keeps the aspect ratio while {old} becomes {new}")
+    return Fraction(new, old)
+
+
+def _fraction(number: float) -> Fraction:
+    """The simple fraction that a float32 stands for: 7/10 for 0.699999988."""
+    require(math.isfinite(number), f"{number} is not a finite number")
+    candidates = [Fraction(number).limit_denominator(1 << bits) for bits in range(4, 25, 2)]
+    return next((f for f in candidates if np.float32(f) == np.float32(number)), candidates[-1])
 
 
 @dataclass(frozen=True)
@@ -62,23 +166,29 @@ def resize(
     starts, then the ends, and is given only for "tf_crop_and_resize"."""
     require_axes(axes, x.rank)
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
-    require_choice("coordinate_transformation_mode", coordinate_transformation_mode, COORDINATES)
-    require_choice("nearest_mode", nearest_mode, ROUNDINGS)
-    plans = planned([x.shape[axis] for axis in axes], scales, sizes, roi, keep_aspect_ratio_policy)
-    changed = {axis: plan for axis, plan in zip(axes, plans, strict=True) if not plan.is_unchanged}
+    require_choice("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
+    require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    scalings = _scalings(
+        [x.shape[axis] for axis in axes], scales, sizes, roi, keep_aspect_ratio_policy
+    )
+    changed = {
+        axis: scaling
+        for axis, scaling in zip(axes, scalings, strict=True)
+        if not scaling.is_unchanged
+    }
     shape = [changed[axis].new if axis in changed else dim for axis, dim in enumerate(x.shape)]
     if 0 in shape:
         return compute(shape, lambda *_: as_expr(0, x.dtype))
-    for plan in changed.values():
-        require_at_most(minimum(plan.new, 1), plan.old, "the number of elements to resample")
-    coordinate = COORDINATES[coordinate_transformation_mode]
+    for scaling in changed.values():
+        require_at_most(minimum(scaling.new, 1), scaling.old, "the number of elements to resample")
+    coordinate = _COORDINATES[coordinate_transformation_mode]
     if mode == "nearest":
-        result = _nearest(x, shape, changed, coordinate, ROUNDINGS[nearest_mode])
+        result = _nearest(x, shape, changed, coordinate, _ROUNDINGS[nearest_mode])
     else:
         weighting = _Filter(cubic_coeff_a if mode == "cubic" else None, antialias, exclude_outside)
         result = cast(x, float_type(x.dtype))
-        for axis, plan in changed.items():
-            result = _interpolated(result, axis, plan, coordinate, weighting)
+        for axis, scaling in changed.items():
+            result = _interpolated(result, axis, scaling, coordinate, weighting)
         result = _rounded(result, x.dtype)
     return result if roi is None else _extrapolated(result, changed, extrapolation_value)
 
@@ -86,46 +196,56 @@ def resize(
 def _nearest(
     x: Tensor,
     shape: Sequence[Dim],
-    plans: dict[int, Axis],
-    coordinate: Callable[[Axis, Dim], Ratio],
+    scalings: dict[int, AxisScaling],
+    coordinate: Callable[[AxisScaling, Dim], Ratio],
     rounding: Callable[[Dim, Dim], Dim],
 ) -> Tensor:
     def position(axis: int, i: Dim) -> Dim:
-        return plans[axis].inside(rounding(*coordinate(plans[axis], i))) if axis in plans else i
+        return (
+            scalings[axis].inside(rounding(*coordinate(scalings[axis], i)))
+            if axis in scalings
+            else i
+        )
 
     return compute(shape, lambda *index: x.read([position(*pair) for pair in enumerate(index)]))
 
 
 def _interpolated(
-    x: Tensor, axis: int, plan: Axis, coordinate: Callable[[Axis, Dim], Ratio], by: _Filter
+    x: Tensor,
+    axis: int,
+    scaling: AxisScaling,
+    coordinate: Callable[[AxisScaling, Dim], Ratio],
+    by: _Filter,
 ) -> Tensor:
     # Antialiasing widens the filter by the factor that the axis shrinks by.
-    wide, narrow = (maximum(plan.down, plan.up), plan.up) if by.antialias else (1, 1)
+    wide, narrow = (maximum(scaling.down, scaling.up), scaling.up) if by.antialias else (1, 1)
     radius = ceil_div((1 if by.cubic is None else 2) * wide, narrow)
 
     def neighbour(i: Dim, tap: Dim) -> Dim:
-        numerator, denominator = coordinate(plan, i)
+        numerator, denominator = coordinate(scaling, i)
         return numerator // denominator + tap + 1 - radius
 
     def weight(i: Dim, tap: Dim) -> Expr:
-        (numerator, denominator), at = coordinate(plan, i), neighbour(i, tap)
+        (numerator, denominator), at = coordinate(scaling, i), neighbour(i, tap)
         distance = as_expr(at * denominator - numerator, x.dtype) / denominator
         result = by.weight(distance * narrow / wide if by.antialias else distance)
-        return select(as_expr(at).eq(plan.inside(at)), result, 0) if by.exclude_outside else result
+        return (
+            select(as_expr(at).eq(scaling.inside(at)), result, 0) if by.exclude_outside else result
+        )
 
-    weights = compute((plan.new, 2 * radius), weight)
+    weights = compute((scaling.new, 2 * radius), weight)
     if by.antialias or by.exclude_outside:
         sums = reduce_axes("add", weights, [1])
         weights = pointwise(lambda w, total: select(total.eq(0), 0, w / total), weights, sums)
 
     def element(*index: Dim) -> Expr:
         def term(tap: Dim) -> Expr:
-            at = plan.inside(neighbour(index[axis], tap))
+            at = scaling.inside(neighbour(index[axis], tap))
             return x[replaced(index, axis, at)] * weights[index[axis], tap]
 
         return reduce("add", [2 * radius], term)
 
-    return compute(replaced(x.shape, axis, plan.new), element)
+    return compute(replaced(x.shape, axis, scaling.new), element)
 
 
 def _rounded(x: Tensor, dtype: DType) -> Tensor:
@@ -134,13 +254,13 @@ def _rounded(x: Tensor, dtype: DType) -> Tensor:
     return pointwise(lambda e: clamp(apply("round", e), *limits(dtype)).cast(dtype), x)
 
 
-def _extrapolated(x: Tensor, plans: dict[int, Axis], value: float) -> Tensor:
+def _extrapolated(x: Tensor, scalings: dict[int, AxisScaling], value: float) -> Tensor:
     def element(*index: Dim) -> Expr:
         result = x[index]
-        for axis, plan in plans.items():
-            numerator, denominator = cropped(plan, index[axis])
+        for axis, scaling in scalings.items():
+            numerator, denominator = _cropped(scaling, index[axis])
             at = as_expr(numerator)
-            is_inside = (at >= 0) & (at <= (plan.old - 1) * denominator)
+            is_inside = (at >= 0) & (at <= (scaling.old - 1) * denominator)
             result = select(is_inside, result, as_expr(value, DType.FLOAT32).cast(x.dtype))
         return result
 

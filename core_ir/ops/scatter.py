@@ -6,7 +6,7 @@
 
 import numpy as np
 
-from core_ir.compute import Tensor, cast, checked, compute, reshape
+from core_ir.compute import Procedure, Readable, Tensor, Writable, cast, checked, compute, reshape
 from core_ir.dim import Dim, maximum, product
 from core_ir.errors import ModelError
 from core_ir.expr import Expr, apply, as_expr, select
@@ -23,8 +23,7 @@ from core_ir.ops._common import (
     require_shape,
 )
 from core_ir.ops.gather import position
-from core_ir.primitives import COMBINERS
-from core_ir.procedure import Procedure, Readable, Writable
+from core_ir.reference import COMBINERS
 from core_ir.shapes import flatten, normal_axis, same
 from core_ir.spelling import Results, Use, needs_opset, reads
 from core_ir.types import Array, DType, Shape

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from core_ir.compute import Tensor
+from core_ir.compute import Procedure, Readable, Tensor, Writable
 from core_ir.dim import Dim
 from core_ir.errors import RunError, UnsupportedError
 from core_ir.expr import as_expr
@@ -13,7 +13,6 @@ from core_ir.loops.builder import LoopBuilder
 from core_ir.loops.ir import Fail
 from core_ir.op import primitive
 from core_ir.ops._common import converted, require, reshaped
-from core_ir.procedure import Procedure, Readable, Writable
 from core_ir.shapes import normal_axis
 from core_ir.spelling import Results, Use, reads, writes
 from core_ir.types import Array, DType, TensorType

@@ -4,8 +4,7 @@ from core_ir.builder import Builder
 from core_ir.dim import maximum, product
 from core_ir.graph import Value
 from core_ir.op import composite
-from core_ir.ops._common import converted, replaced, require_kind, reshaped
-from core_ir.ops._parts import counting, widened_float
+from core_ir.ops._common import converted, counting, replaced, require_kind, reshaped, widened_float
 from core_ir.shapes import normal_axis
 from core_ir.spelling import Results, Use, reads
 

@@ -13,8 +13,7 @@ from byoc_cutlass.cutting import Cut, TemplateCall
 from byoc_cutlass.instances import Precision
 from byoc_cutlass.kernels import CudaKernel
 from byoc_cutlass.products import rewrite_products
-from byoc_cutlass.tiles import estimated_tile
-from byoc_cutlass.tuning import measured_tiles
+from byoc_cutlass.tiles import estimated_tile, measured_tiles
 from core_ir.graph import Function, IRModule
 
 log = logging.getLogger("byoc.cutlass")

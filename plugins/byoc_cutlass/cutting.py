@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from byoc.generated import Argument, KernelCall, NamedConstant, Param, Result, Temporary
+from byoc_cutlass.instances import GemmProblem
 from byoc_cutlass.kernels import CudaKernel, to_cuda
-from byoc_cutlass.layout import RESHAPES
-from byoc_cutlass.problems import GemmProblem
-from byoc_cutlass.products import Rewritten
+from byoc_cutlass.products import RESHAPES, Rewritten
 from core_ir.graph import Constant, Function, Node, Origin, Value
 from core_ir.provisional import Builder, post_order
 from core_ir.types import Array

@@ -1,8 +1,5 @@
 """What becomes one launch of a CUTLASS kernel: a product, with as much of an epilogue as fits."""
 
-from collections.abc import Callable
-from functools import partial
-
 from byoc.backend import Reject, Rule, Verdict
 from byoc_cutlass.instances import LARGEST_CONV_BYTES, EpilogueActivation
 from core_ir.dim import proves_at_most
@@ -35,13 +32,8 @@ def _with_epilogue(product: Pattern) -> Pattern:
     )
 
 
-def _rule(name: str, pattern: Pattern, *checks: Callable[[Match], Verdict]) -> Rule:
-    return Rule(name, pattern, partial(_first_refusal, (_is_one_product, *checks)))
-
-
-def _first_refusal(checks: tuple[Callable[[Match], Verdict], ...], match: Match) -> Verdict:
-    verdicts = (check(match) for check in checks)
-    return next((verdict for verdict in verdicts if not verdict), True)
+def _gemm_fits(match: Match) -> Verdict:
+    return _is_one_product(match) and _matrices_fit(match) and _epilogue_fits(match)
 
 
 def _is_one_product(match: Match) -> Verdict:
@@ -111,15 +103,15 @@ _CONV = op(
 )
 
 RULES = (
-    _rule(
-        "gemm", _with_epilogue(maybe("Add", _SCALED, value("bias"))), _matrices_fit, _epilogue_fits
-    ),
-    _rule(
+    Rule("gemm", _with_epilogue(maybe("Add", _SCALED, value("bias"))), _gemm_fits),
+    Rule(
         "transposed_gemm",
         op("Transpose", _SCALED, name="moved"),
-        _matrices_fit,
-        _epilogue_fits,
-        _keeps_rows,
+        lambda m: _gemm_fits(m) and _keeps_rows(m),
     ),
-    _rule("convolution", _with_epilogue(_CONV), _filters_fit, _images_fit, _epilogue_fits),
+    Rule(
+        "convolution",
+        _with_epilogue(_CONV),
+        lambda m: _is_one_product(m) and _filters_fit(m) and _images_fit(m) and _epilogue_fits(m),
+    ),
 )

@@ -1,13 +1,11 @@
 """What oneDNN takes: float32 products with their epilogues, pools, normalisations, arithmetic."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from byoc.backend import Backend, Reject, Rule, Verdict
 from byoc.codegen import to_json
 from byoc.generated import Generated
-from byoc_dnnl.algorithms import ACTIVATIONS, BINARY, POOLS, SOFTMAX
-from byoc_dnnl.library import why_missing
+from byoc_dnnl.library import ACTIVATIONS, BINARY, POOLS, SOFTMAX, why_missing
 from core_ir.graph import IRModule
 from core_ir.pattern import Match, Pattern, const, either, maybe, op, optional, value
 
@@ -28,14 +26,8 @@ class DnnlBackend(Backend):
         product = maybe("Add", op("MatMul", x, w), const("bias", rank=1))
         return [
             _rule("convolution", _with_epilogue(op("Conv", x, w, bias)), _residual_fits),
-            _rule("matmul", _with_epilogue(product), _are_matrices, _bias_is_a_row, _residual_fits),
-            _rule(
-                "inner_product",
-                _with_epilogue(op("Gemm", x, w, bias)),
-                _is_unscaled,
-                _bias_is_a_row,
-                _residual_fits,
-            ),
+            _rule("matmul", _with_epilogue(product), _matmul_fits),
+            _rule("inner_product", _with_epilogue(op("Gemm", x, w, bias)), _gemm_fits),
             _rule("pool", either(*(op(name, x) for name in POOLS)), _windows_fit),
             _rule("softmax", either(*(op(name, x) for name in SOFTMAX))),
             _rule("layer_norm", op("LayerNormalization", x, value("scale"), bias), _affine_fits),
@@ -59,13 +51,8 @@ def _with_epilogue(product: Pattern) -> Pattern:
     return either(_activated(total), total)
 
 
-def _rule(name: str, pattern: Pattern, *checks: Callable[[Match], Verdict]) -> Rule:
-    return Rule(name, pattern, partial(_first_refusal, (_types_fit, *checks)))
-
-
-def _first_refusal(checks: Sequence[Callable[[Match], Verdict]], match: Match) -> Verdict:
-    verdicts = (check(match) for check in checks)
-    return next((verdict for verdict in verdicts if not verdict), True)
+def _rule(name: str, pattern: Pattern, check: Callable[[Match], Verdict] = lambda _: True) -> Rule:
+    return Rule(name, pattern, lambda match: _types_fit(match) and check(match))
 
 
 def _types_fit(match: Match) -> Verdict:
@@ -83,21 +70,22 @@ def _residual_fits(match: Match) -> Verdict:
     return Reject("the addend and the product differ in shape")
 
 
-def _are_matrices(match: Match) -> Verdict:
-    return min(match["x"].rank, match["w"].rank) >= 2 or Reject("an operand is a vector")
+def _matmul_fits(match: Match) -> Verdict:
+    are_matrices = min(match["x"].rank, match["w"].rank) >= 2
+    return _addends_fit(match) if are_matrices else Reject("an operand is a vector")
 
 
-def _bias_is_a_row(match: Match) -> Verdict:
+def _addends_fit(match: Match) -> Verdict:
     row = match.nodes[0].output.shape[-1:]
     if "bias" not in match or match["bias"].shape in (row, (1, *row)):
-        return True
+        return _residual_fits(match)
     return Reject(f"the bias is {match['bias'].type}, not one value for each column")
 
 
-def _is_unscaled(match: Match) -> Verdict:
+def _gemm_fits(match: Match) -> Verdict:
     attrs = match.nodes[0].attrs
     is_unscaled = attrs["alpha"] == 1 and (attrs["beta"] == 1 or "bias" not in match)
-    return is_unscaled or Reject("alpha or beta is not 1")
+    return _addends_fit(match) if is_unscaled else Reject("alpha or beta is not 1")
 
 
 def _windows_fit(match: Match) -> Verdict:

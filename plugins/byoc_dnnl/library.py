@@ -3,12 +3,13 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from ctypes import c_float
 from enum import IntEnum
 from functools import cache
 from importlib import metadata
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from core_ir.errors import PluginError
 
@@ -90,8 +91,8 @@ class Engine:
     def __init__(self) -> None:
         self._library = _library()
         self._cleanup = ExitStack()
-        self.engine = self.make("engine", "engine_create", CPU, ctypes.c_size_t(0))
-        self.stream = self.make("stream", "stream_create", self.engine, IN_ORDER)
+        self.handle = self.make("engine", "engine_create", CPU, ctypes.c_size_t(0))
+        self.stream = self.make("stream", "stream_create", self.handle, IN_ORDER)
 
     def call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, f"dnnl_{function}")(*arguments):
@@ -155,3 +156,41 @@ def _library() -> ctypes.CDLL:
     # The child of a fork would wait forever for workers that it does not have.
     os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_HARD))
     return library
+
+
+class Eltwise(NamedTuple):
+    algorithm: Algorithm
+    alpha: float = 0.0
+    beta: float = 0.0
+
+    @property
+    def parameters(self) -> tuple[c_float, c_float]:
+        return c_float(self.alpha), c_float(self.beta)
+
+
+_GELUS = {"none": Algorithm.GELU_ERF, "tanh": Algorithm.GELU_TANH}
+
+ACTIVATIONS: Mapping[str, Callable[..., Eltwise]] = {
+    "Abs": lambda: Eltwise(Algorithm.ABS),
+    "Elu": lambda alpha: Eltwise(Algorithm.ELU, alpha),
+    "Gelu": lambda approximate: Eltwise(_GELUS[approximate]),
+    "HardSigmoid": lambda alpha, beta: Eltwise(Algorithm.HARD_SIGMOID, alpha, beta),
+    "HardSwish": lambda: Eltwise(Algorithm.HARD_SWISH, 1 / 6, 0.5),
+    "LeakyRelu": lambda alpha: Eltwise(Algorithm.RELU, alpha),
+    "Neg": lambda: Eltwise(Algorithm.LINEAR, -1.0),
+    "Relu": lambda: Eltwise(Algorithm.RELU),
+    "Sigmoid": lambda: Eltwise(Algorithm.LOGISTIC),
+    "Sqrt": lambda: Eltwise(Algorithm.SQRT),
+    "Swish": lambda alpha: Eltwise(Algorithm.SWISH, alpha),
+    "Tanh": lambda: Eltwise(Algorithm.TANH),
+}
+"""Each takes the attributes of its op. Clip is apart, since its bounds are operands."""
+
+BINARY = {"Add": Algorithm.ADD, "Sub": Algorithm.SUB, "Mul": Algorithm.MUL, "Div": Algorithm.DIV}
+POOLS = {
+    "MaxPool": Algorithm.POOL_MAX,
+    "GlobalMaxPool": Algorithm.POOL_MAX,
+    "AveragePool": Algorithm.POOL_MEAN,
+    "GlobalAveragePool": Algorithm.POOL_MEAN,
+}
+SOFTMAX = {"Softmax": Algorithm.SOFTMAX, "LogSoftmax": Algorithm.LOG_SOFTMAX}

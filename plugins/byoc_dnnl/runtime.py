@@ -5,8 +5,20 @@ from collections.abc import Mapping, Sequence
 from ctypes import c_float
 from typing import Any, cast
 
-from byoc_dnnl.algorithms import ACTIVATIONS, BINARY, POOLS, SOFTMAX, Eltwise
-from byoc_dnnl.library import INFERENCE, USE_SCALE, USE_SHIFT, Algorithm, Arg, Engine, dims
+from byoc_dnnl.library import (
+    ACTIVATIONS,
+    BINARY,
+    INFERENCE,
+    POOLS,
+    SOFTMAX,
+    USE_SCALE,
+    USE_SHIFT,
+    Algorithm,
+    Arg,
+    Eltwise,
+    Engine,
+    dims,
+)
 from byoc_dnnl.network import DnnlTensor, Network, Shape
 from core_ir.types import Array
 from json_runtime import Graph, Interpreter, JsonRuntime, KernelNode
@@ -19,29 +31,29 @@ class DnnlRuntime(JsonRuntime):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self._session = Engine()
-        self._network = Network(self._session)
+        self._engine = Engine()
+        self._network = Network(self._engine)
         self._arena = allocate(0)
 
     def prepare(self, node: KernelNode, operand: str | int, constant: Array) -> DnnlTensor | float:
         return constant.item() if operand in ("low", "high") else self._network.constant(constant)
 
     def compile(self, graph: Graph, interpreter: Interpreter) -> Kernel:
-        network = self._network = Network(self._session)
+        network = self._network = Network(self._engine)
         inputs = [network.buffer(i, cast(Shape, node.shape)) for i, node in enumerate(graph.inputs)]
-        with self._session.using_threads(self.threads):
+        with self._engine.using_threads(self.threads):
             for position, result in enumerate(interpreter(inputs), len(inputs)):
                 network.copy(result, network.buffer(position, result.shape))
-            plan = network.finish(self._arena_for)
+            bound = network.finish(self._arena_for)
 
         def run(buffers: Sequence[Array], sizes: Sequence[int]) -> None:
-            with self._session.using_threads(self.threads):
-                plan.run(buffers)
+            with self._engine.using_threads(self.threads):
+                bound.run(buffers)
 
         return run
 
     def close(self) -> None:
-        self._session.close()
+        self._engine.close()
 
     def convolution(
         self,
@@ -73,7 +85,7 @@ class DnnlRuntime(JsonRuntime):
         network, shape = self._network, _shape(node)
         x, w = self._with_rank(x, len(shape)), self._with_rank(w, len(shape))
         bias = bias and self._with_rank(bias, len(shape))
-        weights = w.layout if w.storage.constant is None else network.any_layout(w.shape)
+        weights = w.layout if w.backing.constant is None else network.any_layout(w.shape)
         arguments = (x.layout, weights, bias and bias.layout, network.plain_layout(shape))
         return self._product("matmul", arguments, node, x, w, bias, **epilogue)
 

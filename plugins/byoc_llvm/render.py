@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from byoc_llvm import arithmetic
+from byoc_llvm.arithmetic import byte_dot
 from byoc_llvm.assembly import INDEX, FunctionText, LlvmValue, Type, constant
-from byoc_llvm.byte_dots import byte_dot
 from byoc_llvm.compiler import function_attributes
 from byoc_llvm.cpu import Cpu, Level
 from core_ir.dim import Atom, Dim, Symbol, Symbolic, terms
@@ -206,7 +206,7 @@ class _Body:
         else:
             name, mask = f"llvm.masked.store.{value.type.suffix}.p0", self._value(store.mask, done)
             if self.level.has_narrowing_stores and not value.type.dtype.is_float:
-                mask = _hidden(self.f, mask)
+                mask = _opaque_mask(self.f, mask)
             self.f.call_void(name, value, f"ptr align {alignment} {address}", mask)
 
     def _value(self, expr: Expr, done: dict[Expr, LlvmValue]) -> LlvmValue:
@@ -328,7 +328,7 @@ class _Body:
         self.names = self.names.parents
 
 
-def _hidden(f: FunctionText, mask: LlvmValue) -> LlvmValue:
+def _opaque_mask(f: FunctionText, mask: LlvmValue) -> LlvmValue:
     """The same mask, with a value that LLVM cannot see. Where LLVM 22 finds that a narrowing store
     has one lane, it writes that lane at its old width, and so past its end."""
     bits = f"i{mask.type.lanes}"

@@ -1,16 +1,19 @@
 """Links the host's object files into the process."""
 
 from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
 
-from byoc_llvm.compiler import JitLibrary
-from byoc_llvm.cpu import native_features
-from byoc_llvm.pool import pool_library
+from byoc_llvm.compiler import JitLibrary, compile_object
+from byoc_llvm.cpu import Level, native_features, native_level
 from core_ir.errors import ArtifactError
 from core_ir.types import Array
 from json_runtime import HostRuntime, RuntimeModule
 from json_runtime.module import Kernel
 from json_runtime.native import NativeKernel, ThreadPool
 from json_runtime.provisional import WorkerThreads
+
+_POOL_SYMBOLS = ("pool_init", "pool_stop", "run_calls", "parallel_for", "worker")
 
 
 class LlvmRuntime(HostRuntime):
@@ -38,3 +41,15 @@ class LlvmRuntime(HostRuntime):
         if self._workers:
             self._workers.close()
         self._library.close()
+
+
+def pool_object(level: Level) -> bytes:
+    text = files(__package__).joinpath("pool.ll").read_text()
+    return compile_object(text.replace("SPIN_HINT", level.spin_hint), level, optimise=False)
+
+
+@cache
+def pool_library() -> JitLibrary:
+    return JitLibrary().link(
+        pool_object(native_level()), [f"byoc_{name}" for name in _POOL_SYMBOLS]
+    )

@@ -17,7 +17,7 @@ from core_ir.types import Array
 from json_runtime import RuntimeModule
 
 if TYPE_CHECKING:
-    from byoc_ort.session import SessionSpec
+    from byoc_ort.runtime import SessionSpec
 
 _FAIL_ON_EMPTY = frozenset(
     {"MatMul", "LayerNormalization", "RMSNormalization", "AveragePool", "LpPool", "MaxPool"}
@@ -56,9 +56,9 @@ class OrtBackend(Backend):
         modules = []
         constants: dict[str, Array] = {}
         for region in module.regions:
-            recipe, weights = self._export(region)
+            spec, weights = self._export(region)
             symbols = {region.name: len(region.params) + len(region.results)}
-            modules.append(RuntimeModule("ort", recipe.to_bytes(), symbols, tuple(weights)))
+            modules.append(RuntimeModule("ort", spec.to_bytes(), symbols, tuple(weights)))
             constants |= weights
         return Generated(modules, constants)
 
@@ -77,7 +77,7 @@ class OrtBackend(Backend):
 
     def _opens(self, function: Function, key: Hashable) -> Verdict:
         """Which kernels onnxruntime has is best learnt by asking it to open the model."""
-        from byoc_ort.session import Session
+        from byoc_ort.runtime import Session
 
         if key not in self._verdicts:
             try:
@@ -93,7 +93,7 @@ class OrtBackend(Backend):
 
     def _export(self, function: Function) -> tuple[SessionSpec, dict[str, Array]]:
         from byoc.provisional import hidden_sizes, to_onnx
-        from byoc_ort.session import SessionSpec
+        from byoc_ort.runtime import SessionSpec
 
         model, weights = to_onnx(function, embed_up_to=1)
         library = self.options.custom_ops and str(Path(self.options.custom_ops).resolve())

@@ -6,8 +6,7 @@ import pytest
 from core_ir.compute import Placeholder, checked, compute, pointwise, reduce
 from core_ir.errors import RunError
 from core_ir.expr import PRIMITIVES, apply
-from core_ir.primitives import FUNCTIONS
-from core_ir.reference import evaluate_tensors
+from core_ir.reference import FUNCTIONS, evaluate_tensors
 from core_ir.types import TensorType
 
 

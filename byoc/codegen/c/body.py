@@ -11,7 +11,7 @@ from core_ir.dim import Atom, Dim, Symbol, terms
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Apply, Expr, IndexValue, Literal, walk
 from core_ir.loops import ir
-from core_ir.loops.rendering import Messages, is_unsigned_division
+from core_ir.loops.analysis import Messages, is_unsigned_division
 from core_ir.types import DType
 
 _LONGEST_EXPRESSION = 72

@@ -1,10 +1,12 @@
 """Running `$CC`: from C files to a module that holds them and their shared library."""
 
+import hashlib
 import logging
 import os
 import re
 import shlex
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,9 +18,7 @@ from pathlib import Path
 import json_runtime
 from byoc.cache import DiskCache
 from byoc.cache.disk import is_enabled
-from byoc.cache.provenance import reads_outside
-from byoc.codegen.c.elf import architecture_of, defined_symbols
-from byoc.codegen.c.fingerprint import fingerprint
+from byoc.cache.provenance import reads_outside, stamp_of
 from byoc.codegen.c.unit import UNPACKED, TranslationUnit
 from byoc.support.progress import is_trial
 from core_ir.errors import PluginError
@@ -40,6 +40,17 @@ _FLAGS = (
 )
 _MOST_LINES_SHOWN = 40
 _BINARIES = DiskCache("c")
+_SELF_CONTAINED = re.compile(
+    r"-[DUIO].*|-std=.*|-W(?![alp],)[\w=-]*|-[fm][\w-]+|-m(arch|cpu|tune)=(?!native)[\w.+-]+"
+    r"|-ffp-contract=\w+|-pthread|-pedantic|-w|-lm"
+)
+"""Flags that name no file, but for headers. Any other may bring in a library or a profile."""
+_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
+_DYNAMIC_SYMBOLS = 11
+_ELF_SECTION = struct.Struct("<4xI16xQQI20x")
+"""Its type, offset and size, and the section of its names."""
+_ELF_SYMBOL = struct.Struct("<I2xH16x")
+"""Where its name starts, and the section that defines it, or 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +95,7 @@ def compile_unit(unit: TranslationUnit, library: Library) -> list[RuntimeModule]
 def _c_source(unit: TranslationUnit, library: Library, module: RuntimeModule) -> CSource:
     files = unbundle(module.data)
     kernels = {symbol + form for symbol in unit.symbols for form in ("", UNPACKED)}
-    definitions = tuple(sorted(set(defined_symbols(files.pop(BINARY))) - kernels))
+    definitions = tuple(sorted(set(_defined_symbols(files.pop(BINARY))) - kernels))
     del files[_KERNELS]
     return CSource(
         unit.text(with_packed=False),
@@ -109,7 +120,7 @@ def _compile(library: Library, runtime: str, generated: Mapping[str, bytes]) -> 
     command = _Command(_compiler(), [*includes, *library.flags], sources, library.link_flags)
     binary = _build(command, files, originals)
     data = bundle({BINARY: binary, **files})
-    return RuntimeModule(runtime, data, symbols={}, cpu_features=(architecture_of(binary),))
+    return RuntimeModule(runtime, data, symbols={}, cpu_features=(_architecture_of(binary),))
 
 
 @dataclass(frozen=True)
@@ -125,8 +136,18 @@ class _Command:
         return [*compiling, "-o", BINARY, *self.link_flags, "-lm"]
 
     def fingerprint(self, folder: Path) -> list[str] | None:
-        arguments = [*_FLAGS, *self.flags, *self.sources]
-        return fingerprint(self.compiler, [*self.flags, *self.link_flags], arguments, folder)
+        """Identify the programs and the preprocessed sources. None if a run may depend on more."""
+        programs = [shutil.which(word) for word in self.compiler if not word.startswith("-")]
+        flags = [*(w for w in self.compiler if w.startswith("-")), *self.flags, *self.link_flags]
+        is_closed = all(_SELF_CONTAINED.fullmatch(flag) and "profile" not in flag for flag in flags)
+        if not (is_closed and all(programs)):
+            return None
+        # With -dD the output has the compiler's version and target too, even behind a wrapper.
+        words = [*self.compiler, "-E", "-dD", *_FLAGS, *self.flags, *self.sources]
+        done = subprocess.run(words, cwd=folder, capture_output=True)
+        if done.returncode != 0 or not done.stdout:
+            return None
+        return [hashlib.sha256(done.stdout).hexdigest(), *(stamp_of(str(p)) for p in programs)]
 
 
 def _build(command: _Command, files: Mapping[str, bytes], originals: Mapping[str, Path]) -> bytes:
@@ -201,3 +222,21 @@ def _read(path: Path) -> bytes:
 def _compiler() -> list[str]:
     program, *arguments = shlex.split(os.environ.get("CC", "")) or ["cc"]
     return [str(Path(program).absolute()) if os.sep in program else program, *arguments]
+
+
+def _architecture_of(binary: bytes) -> str:
+    machine = int.from_bytes(binary[18:20], "little")
+    return _ELF_MACHINES.get(machine, f"ELF machine {machine}")
+
+
+def _defined_symbols(binary: bytes) -> Iterator[str]:
+    """Its global functions and data, but for those that the toolchain adds, which start with _."""
+    start, count = struct.unpack_from("<Q12xH", binary, 40)
+    sections = list(_ELF_SECTION.iter_unpack(binary[start : start + count * _ELF_SECTION.size]))
+    for kind, offset, size, link in sections:
+        if kind == _DYNAMIC_SYMBOLS:
+            names = sections[link][1]
+            for at, section in _ELF_SYMBOL.iter_unpack(binary[offset : offset + size]):
+                name = binary[names + at : binary.index(0, names + at)].decode()
+                if section and name and not name.startswith("_"):
+                    yield name

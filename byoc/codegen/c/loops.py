@@ -9,10 +9,8 @@ from byoc.generated import Generated
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_module
 from core_ir.graph import IRModule
-from core_ir.loops.analysis import written_in
+from core_ir.loops.analysis import parallel_loop, without_dead_code, written_in
 from core_ir.loops.ir import Kernel
-from core_ir.loops.pruning import pruned
-from core_ir.loops.rendering import parallel_loop
 from json_runtime.module import RuntimeModule
 
 _SCALAR_MACHINE = Machine(vector_bytes=0, registers=16, cache_bytes=256 * 1024)
@@ -37,7 +35,7 @@ def compile_kernel(kernel: Kernel, *flags: str) -> RuntimeModule:
 
 def add_kernel(unit: TranslationUnit, prefix: str, kernel: Kernel) -> str:
     """Render a scalar kernel, and return its symbol."""
-    kernel = replace(kernel, body=pruned(kernel.body))
+    kernel = replace(kernel, body=without_dead_code(kernel.body))
     written = set(written_in(kernel.body))
     pointers = {b.name: pointer_type(b.dtype, is_written=b in written) for b in kernel.buffers}
     signature = Signature(pointers, kernel.sizes, overlapping={b.name for b in kernel.overlapping})

@@ -14,7 +14,7 @@ from byoc.codegen.c.arithmetic import Arithmetic
 from byoc.codegen.c.body import FunctionBody
 from byoc.codegen.c.syntax import function, listed, mentions
 from core_ir.dim import Dim, Symbol
-from core_ir.loops.rendering import Messages
+from core_ir.loops.analysis import Messages
 
 UNPACKED = "_unpacked"
 HANDLE = "void *device"

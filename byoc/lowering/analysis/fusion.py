@@ -16,12 +16,12 @@ from byoc.lowering.analysis.tensor_graph import (
     is_pointwise_read,
     is_view,
     permutation,
+    readers_of,
     reduced_axes,
     reduces,
 )
-from core_ir.compute import Computed, Joined, Placeholder, Reshaped, Tensor, stages
+from core_ir.compute import Computed, Joined, Placeholder, Procedure, Reshaped, Tensor, stages
 from core_ir.dim import proves_at_most
-from core_ir.procedure import Procedure
 from core_ir.shapes import reshape_groups
 from core_ir.types import Shape
 
@@ -69,58 +69,58 @@ def fuse(outputs: Sequence[Tensor]) -> list[FusionGroup]:
     """Group all that `outputs` need into kernels, in an order in which they can run."""
     order = [tensor for tensor in stages(outputs) if not isinstance(tensor, Placeholder)]
     kept = set(outputs)
-    homes = _epilogues(order, kept)
-    rows = _rows_of(order)
+    group_of = _epilogues(order, kept)
+    rows = _row_spaces(order)
     uses: dict[Tensor, list[_Use]] = {}
     depths: dict[Tensor, int] = {}
     for tensor in reversed(order):
         own_uses, depth = uses.get(tensor, []), depths.get(tensor, 0)
-        is_free = tensor not in kept and tensor not in homes and depth < MAX_DEPTH
+        is_free = tensor not in kept and tensor not in group_of and depth < MAX_DEPTH
         if is_free and is_view(tensor):
             (source,) = tensor.sources
             made = [(source, replace(use, is_aligned=False)) for use in own_uses]
         else:
-            if is_free and _join(tensor, own_uses, homes, rows.get(tensor)):
-                homes[tensor] = homes[own_uses[0].reader]
-                homes[tensor].members.insert(0, tensor)
-            elif tensor not in homes:
+            if is_free and _fuse_into_readers(tensor, own_uses, group_of, rows.get(tensor)):
+                group_of[tensor] = group_of[own_uses[0].reader]
+                group_of[tensor].members.insert(0, tensor)
+            elif tensor not in group_of:
                 own_rows = rows.get(tensor) if reduced_axes(tensor) else None
-                homes[tensor] = FusionGroup([tensor], rows=own_rows, aligned={tensor})
-            depth = 0 if homes[tensor].root is tensor else depth
-            made = _uses_by(tensor, homes[tensor])
+                group_of[tensor] = FusionGroup([tensor], rows=own_rows, aligned={tensor})
+            depth = 0 if group_of[tensor].root is tensor else depth
+            made = _uses_by(tensor, group_of[tensor])
         for source, use in made:
             uses.setdefault(source, []).append(use)
             depths[source] = max(depths.get(source, 0), depth + 1)
-    return [homes[tensor] for tensor in order if tensor in homes and homes[tensor].root is tensor]
+    return [
+        group_of[tensor]
+        for tensor in order
+        if tensor in group_of and group_of[tensor].root is tensor
+    ]
 
 
 def _epilogues(order: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor, FusionGroup]:
     """Give each accumulation the longest run of elementwise readers that has a single result."""
-    readers: dict[Tensor, list[int]] = {}
-    for position, tensor in enumerate(order):
-        for source in tensor.sources:
-            readers.setdefault(source, []).append(position)
-
-    homes: dict[Tensor, FusionGroup] = {}
+    readers, positions = readers_of(order), {tensor: n for n, tensor in enumerate(order)}
+    group_of: dict[Tensor, FusionGroup] = {}
     for tensor in order:
         if (accumulation := as_accumulation(tensor)) is None:
             continue
         members, closed_length = [tensor], 1
         pending: list[int] = []
         while members[-1] not in kept and len(members) < MAX_DEPTH:
-            for position in set(readers[members[-1]]).difference(pending):
+            for position in {positions[r] for r in readers[members[-1]]}.difference(pending):
                 heapq.heappush(pending, position)
             candidate = order[heapq.heappop(pending)]
-            if candidate in homes or not _continues_epilogue(candidate, members):
+            if candidate in group_of or not _continues_epilogue(candidate, members):
                 break
             members.append(candidate)
             if not pending and isinstance(candidate, Computed):
                 closed_length = len(members)
         group = FusionGroup(members[:closed_length], accumulation)
         if group.root not in kept and len(readers[group.root]) == 1:
-            group.wanted_order = permutation(order[readers[group.root][0]])
-        homes.update(dict.fromkeys(group.members, group))
-    return homes
+            group.wanted_order = permutation(readers[group.root][0])
+        group_of.update(dict.fromkeys(group.members, group))
+    return group_of
 
 
 def _continues_epilogue(tensor: Tensor, members: Collection[Tensor]) -> bool:
@@ -132,7 +132,7 @@ def _continues_epilogue(tensor: Tensor, members: Collection[Tensor]) -> bool:
     return is_pointwise(tensor) and all(source.shape == tensor.shape for source in inside)
 
 
-def _rows_of(order: Sequence[Tensor]) -> dict[Tensor, Rows]:
+def _row_spaces(order: Sequence[Tensor]) -> dict[Tensor, Rows]:
     """The tensors that hold one value for each row of a reduction."""
     rows: dict[Tensor, Rows] = {}
     for tensor in order:
@@ -145,14 +145,14 @@ def _rows_of(order: Sequence[Tensor]) -> dict[Tensor, Rows]:
     return rows
 
 
-def _join(
-    tensor: Tensor, uses: Sequence[_Use], homes: dict[Tensor, FusionGroup], rows: Rows | None
+def _fuse_into_readers(
+    tensor: Tensor, uses: Sequence[_Use], group_of: dict[Tensor, FusionGroup], rows: Rows | None
 ) -> bool:
     """Decide whether `tensor` is computed by its readers' kernel, and prepare that kernel."""
-    group = homes[uses[0].reader]
+    group = group_of[uses[0].reader]
     if not isinstance(tensor, Computed) or len(group.members) >= MAX_MEMBERS:
         return False
-    if any(use.must_be_stored or homes[use.reader] is not group for use in uses):
+    if any(use.must_be_stored or group_of[use.reader] is not group for use in uses):
         return False
     is_aligned = all(use.is_aligned for use in uses)
     if is_aligned and rows and group.rows in (None, rows):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from core_ir.builder import Builder
 from core_ir.compute import Computed, Placeholder, Read, Reduce, Reshaped, Tensor
-from core_ir.dim import Dim, Symbol, substitute, symbols
+from core_ir.dim import Dim, Symbol, product, substitute, symbols
 from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, walk
 from core_ir.graph import Constant, Function, Node, Origin, Value
 from core_ir.op import find_op
@@ -211,13 +211,15 @@ def weights_under(tensor: Tensor) -> Weights | None:
     while not isinstance(tensor, Weights):
         if len(tensor.sources) != 1 or not tensor.type.is_static:
             return None
-        if isinstance(tensor, Computed) and any(s.extent is None for s in used(tensor.body)):
+        if isinstance(tensor, Computed) and any(
+            s.extent is None for s in symbols_used(tensor.body)
+        ):
             return None
         (tensor,) = tensor.sources
     return tensor
 
 
-def used(expr: Expr) -> tuple[Symbol, ...]:
+def symbols_used(expr: Expr) -> tuple[Symbol, ...]:
     """The axes and sizes that an expression depends on."""
     dims: list[Dim] = []
     for part in walk(expr):
@@ -232,3 +234,17 @@ def used(expr: Expr) -> tuple[Symbol, ...]:
 
 def extents(axes: Iterable[Symbol]) -> Shape:
     return tuple(axis.extent for axis in axes if axis.extent is not None)
+
+
+def size_of(axes: Iterable[Symbol]) -> Dim:
+    """How many points a loop nest over these axes visits."""
+    return product(extents(axes))
+
+
+def readers_of(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """For each source of these tensors, those of them that read it, in order."""
+    readers: dict[Tensor, list[Tensor]] = {}
+    for tensor in tensors:
+        for source in tensor.sources:
+            readers.setdefault(source, []).append(tensor)
+    return readers

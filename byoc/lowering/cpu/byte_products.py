@@ -4,29 +4,164 @@ A few bytes along the depth are taken as one word, and multiplied by `byte_dot`.
 is a product of words, with the tiles and panels of any other.
 """
 
-from dataclasses import replace
-from functools import partial, reduce
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from operator import or_
 
+from byoc.generated import derived_name
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Factor, extents, weights_under
-from byoc.lowering.cpu.gemm import MatrixProduct, lower_product
-from byoc.lowering.cpu.machine import ByteDot, CpuKernelList
-from byoc.lowering.cpu.operands import reach, rearranged
+from byoc.lowering.analysis.tensor_graph import (
+    Accumulation,
+    Factor,
+    Weights,
+    as_accumulation,
+    as_factor,
+    extents,
+    size_of,
+    symbols_used,
+    terms_of,
+    weights_under,
+)
+from byoc.lowering.cpu.accumulations import read_ranges, rearranged
+from byoc.lowering.cpu.gemm import MatrixProduct, as_product, lower_product
+from byoc.lowering.cpu.machine import ByteDot, Machine
 from byoc.lowering.cpu.rows import materialise
+from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout, row_major
-from core_ir.compute import Placeholder, compute
+from core_ir.compute import (
+    Computed,
+    Placeholder,
+    Read,
+    Reduce,
+    Reshaped,
+    Tensor,
+    compute,
+    index_over,
+    reduce_axes,
+    reshape,
+)
 from core_ir.dim import Dim, Symbol, ceil_div, substitute, symbols
-from core_ir.expr import Expr, apply
+from core_ir.expr import Apply, Expr, apply, as_expr, walk
+from core_ir.graph import Constant
 from core_ir.loops.builder import byte_dot
 from core_ir.ops.quantisation import limits
+from core_ir.reference import evaluate_tensors
 from core_ir.types import DType, TensorType
 
 _WORD = DType.INT32
 _OF_SIZE = {dtype.itemsize: dtype for dtype in (DType.INT8, DType.INT16, DType.INT32)}
 
 
-def suits(parts: MatrixProduct, dot: ByteDot) -> bool:
+@dataclass(frozen=True)
+class _ByteFactor:
+    """A factor of bytes, less a zero point that is the same all through the sum."""
+
+    factor: Factor
+    zero: Expr | None = None
+
+
+def split_integer_sum(tensor: Tensor, dot: ByteDot) -> Tensor:
+    """An equal tensor. If this one has a sum of bytes inside, that is now an accumulation."""
+    if isinstance(tensor, Reshaped) and tensor.source.dtype.is_integer:
+        inner = split_integer_sum(tensor.source, dot)
+        return tensor if inner is tensor.source else reshape(inner, tensor.shape)
+    if not isinstance(tensor, Computed) or not tensor.dtype.is_integer:
+        return tensor
+    match [expr for expr in walk(tensor.body) if isinstance(expr, Reduce)]:
+        case [reduce] if (terms := _terms(reduce)) and (source := _sum_of(tensor, reduce, terms)):
+            if parts := as_product(source):
+                total = _product_of_bytes(parts, terms, dot)
+            elif reduce is not tensor.body and all(term.zero is None for term in terms):
+                total = source.tensor[tensor.index]
+            else:
+                return tensor
+            return replace(tensor, body=_pointwise(tensor, tensor.body, {reduce: total}))
+    return tensor
+
+
+def _terms(reduce: Reduce) -> list[_ByteFactor]:
+    terms = []
+    for expr in terms_of(reduce):
+        zero = None
+        if as_factor(expr) is None and isinstance(expr, Apply) and expr.function == "sub":
+            expr, zero = expr.arguments
+            if set(symbols_used(zero)) & set(reduce.axes):
+                return []
+        if (factor := as_factor(expr)) is None or not factor.is_of_bytes:
+            return []
+        terms.append(_ByteFactor(factor, zero))
+    return terms
+
+
+def _sum_of(tensor: Computed, reduce: Reduce, terms: list[_ByteFactor]) -> Accumulation | None:
+    """The reduction as a tensor of its own, without the terms' zero points."""
+    first, *others = (t.factor.widened(t.factor.read, reduce.dtype) for t in terms)
+    body = replace(reduce, body=first * others[0] if others else first)
+    return as_accumulation(_over(tensor, body))
+
+
+def _product_of_bytes(parts: MatrixProduct, terms: list[_ByteFactor], dot: ByteDot) -> Expr:
+    tensor, reduce = parts.source.tensor, parts.source.reduce
+    ordered = terms if terms[0].factor == parts.left else terms[::-1]
+    left, right = _within(ordered[0], dot.left), _within(ordered[1], DType.INT8)
+    source = _sum_of(tensor, reduce, [left, right])
+    assert source is not None
+    total = source.tensor[tensor.index]
+    if left.zero is not None:
+        total -= left.zero * _total(right.factor, source)
+    if right.zero is not None:
+        total -= right.zero * _total(left.factor, source)
+    if left.zero is not None and right.zero is not None:
+        total += left.zero * right.zero * size_of(reduce.axes)
+    return total
+
+
+def _within(term: _ByteFactor, dtype: DType) -> _ByteFactor:
+    """The same term, with a factor whose values are those of `dtype`."""
+    shift = limits(term.factor.tensor.dtype)[0] - limits(dtype)[0]
+    zero, rest = term.zero, term.factor.zero - shift
+    if rest:
+        zero = as_expr(rest, DType.INT32) if zero is None else zero + rest
+    return _ByteFactor(replace(term.factor, zero=shift), zero)
+
+
+def _total(factor: Factor, source: Accumulation) -> Expr:
+    """The sum of one factor alone. That of weights is made now."""
+    kept = [axis for axis in source.axes if factor.uses(axis)]
+    axes = [*kept, *source.inner_axes]
+
+    def term(*index: Dim) -> Expr:
+        at = replace(factor, index=factor.at(dict(zip(axes, index, strict=True))))
+        return factor.widened(at.read, DType.INT32)
+
+    sums: Tensor = reduce_axes("add", compute(extents(axes), term), range(len(kept), len(axes)))
+    if weights := weights_under(sums):
+        (data,) = evaluate_tensors([sums], {weights: weights.constant.data})
+        data = data.copy()
+        made = Constant.of(derived_name(weights.constant.name, data), data)
+        sums = Weights(made.type, made)
+    return sums.read([axis.dim if axis in kept else 0 for axis in axes])
+
+
+def _pointwise(tensor: Computed, expr: Expr, instead: Mapping[Expr, Expr]) -> Expr:
+    """`expr`, reading through views at the tensor's own index, as an epilogue must."""
+    if expr in instead:
+        return _pointwise(tensor, instead[expr], {})
+    if isinstance(expr, Read) and (expr.tensor.shape, expr.index) != (tensor.shape, tensor.index):
+        return _over(tensor, expr)[tensor.index]
+    if isinstance(expr, Apply):
+        return replace(
+            expr, arguments=tuple(_pointwise(tensor, a, instead) for a in expr.arguments)
+        )
+    return expr
+
+
+def _over(tensor: Computed, body: Expr) -> Computed:
+    return Computed(TensorType(body.dtype, tensor.shape), tensor.axes, body)
+
+
+def fits_byte_dot(parts: MatrixProduct, dot: ByteDot) -> bool:
     """Whether the factors have just the values that the instruction takes."""
     return bool(parts.source.inner_axes) and all(
         limits(factor.tensor.dtype)[0] - factor.zero == limits(dtype)[0]
@@ -35,30 +170,30 @@ def suits(parts: MatrixProduct, dot: ByteDot) -> bool:
 
 
 def lower_byte_product(
-    plan: CpuKernelList, group: FusionGroup, parts: MatrixProduct, dot: ByteDot
+    kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct, dot: ByteDot
 ) -> None:
     channel, *taps = parts.source.inner_axes
     word = Symbol(channel.name + "_word", ceil_div(extents([channel])[0], dot.length))
-    left = _left_words(plan, parts.left, channel, word, dot.length)
-    right = _right_words(plan, parts, channel, word, dot.length)
+    left = _left_words(kernels, parts.left, channel, word, dot.length)
+    right = _right_words(kernels, parts, channel, word, dot.length)
     over_words = replace(parts.source.reduce, axes=(word, *taps))
     source = replace(parts.source, reduce=over_words, factors=(left, right))
-    words = MatrixProduct(source, left, right, parts.column, partial(byte_dot, dot.left))
+    words = MatrixProduct(source, left, right, parts.column, functools.partial(byte_dot, dot.left))
     # Compilers regroup a row of integer additions, and then run out of registers.
-    lower_product(plan, group, words if dot.length == 4 else replace(words, unroll=1))
+    lower_product(kernels, group, words if dot.length == 4 else replace(words, unroll=1))
 
 
 def _left_words(
-    plan: CpuKernelList, factor: Factor, channel: Symbol, word: Symbol, length: int
+    kernels: KernelList[Machine], factor: Factor, channel: Symbol, word: Symbol, length: int
 ) -> Factor:
     """Copy the bytes with their padding and with channels last, widened so that `length` of them
     make a word, and read that memory as words. Whatever fills up the last word meets zeros."""
     along = [axis for axis, i in enumerate(factor.index) if channel in symbols(i)]
-    spans = {a: span for a, span in enumerate(reach(factor)) if a not in along}
+    spans = {a: span for a, span in enumerate(read_ranges(factor)) if a not in along}
     indexing = symbols(*(factor.index[axis] for axis in along))
     groups = [s for s in indexing if s.extent is not None and s != channel]
     shape = (*extents(groups), *(stop - start for start, stop in spans.values()))
-    (words,) = extents([word])
+    words = size_of([word])
     part = _OF_SIZE[_WORD.itemsize // length]
     is_ragged = words * length != channel.extent
     outside = 0 if factor.outside is None and is_ragged else factor.outside
@@ -71,16 +206,16 @@ def _left_words(
         return factor.widened(factor.tensor.read(place, outside), _WORD).cast(part)
 
     copy = compute((*shape, words * length), element)
-    materialise(plan, copy, row_major(copy))
-    memory = plan.storage.locate(copy, copy.index)[0].argument
+    materialise(kernels, copy, row_major(copy))
+    memory = kernels.storage.locate(copy, copy.index)[0].argument
     tensor = Placeholder(TensorType(_WORD, (*shape, words)))
-    plan.storage.record(tensor, BufferLayout(memory, tensor.type, row_major(tensor)))
+    kernels.storage.record(tensor, BufferLayout(memory, tensor.type, row_major(tensor)))
     shifted = (factor.index[axis] - start for axis, (start, _) in spans.items())
-    return Factor(tensor, (*(s.dim for s in groups), *shifted, _index(word)))
+    return Factor(tensor, (*(s.dim for s in groups), *shifted, *index_over([word])))
 
 
 def _right_words(
-    plan: CpuKernelList, parts: MatrixProduct, channel: Symbol, word: Symbol, length: int
+    kernels: KernelList[Machine], parts: MatrixProduct, channel: Symbol, word: Symbol, length: int
 ) -> Factor:
     factor = parts.right
     others = [*parts.batch_axes, *(a for a in parts.source.inner_axes if a != channel)]
@@ -91,14 +226,10 @@ def _right_words(
         reads = (levels.read((*outer, k * length + n, column), factor.zero) for n in range(length))
         low_bytes = (factor.widened(read, _WORD) & 0xFF for read in reads)
         shifted = (apply("shl", byte, 8 * n) for n, byte in enumerate(low_bytes))
-        return reduce(or_, shifted).cast(_OF_SIZE[length])
+        return functools.reduce(or_, shifted).cast(_OF_SIZE[length])
 
     axes = [*others, word, parts.column]
     words = compute(extents(axes), element)
     if not weights_under(words):
-        materialise(plan, words)
-    return Factor(words, tuple(map(_index, axes)))
-
-
-def _index(axis: Symbol) -> Dim:
-    return 0 if axis.extent == 1 else axis.dim
+        materialise(kernels, words)
+    return Factor(words, index_over(axes))

@@ -9,11 +9,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from byoc.lowering.analysis.fusion import FusionGroup, Rows
-from byoc.lowering.analysis.tensor_graph import is_pointwise_read, reduced_axes, weights_under
-from byoc.lowering.cpu.gemm import MatrixProduct, ProductSchedule, as_product
-from byoc.lowering.cpu.machine import CpuKernelList, Machine
+from byoc.lowering.analysis.tensor_graph import (
+    is_pointwise_read,
+    readers_of,
+    reduced_axes,
+    weights_under,
+)
+from byoc.lowering.cpu.gemm import MatrixProduct, ProductSchedule, as_product, choose_tiling
+from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import RowKernel
-from byoc.lowering.emit.space import IterationSpace
+from byoc.lowering.emit.nests import IterationSpace
+from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import Strip
 from core_ir.compute import Computed, Tensor, stages
 from core_ir.dim import Symbol, ceil_div, minimum, product, proves_at_most
@@ -31,10 +37,7 @@ def fuse_attention(
     groups: Sequence[FusionGroup], kept: Collection[Tensor], machine: Machine
 ) -> list[FusionGroup]:
     """Make each such chain one group, where the tensors between would not stay in cache."""
-    readers: dict[Tensor, list[Tensor]] = {}
-    for tensor in stages(kept):
-        for source in tensor.sources:
-            readers.setdefault(source, []).append(tensor)
+    readers = readers_of(stages(kept))
     by_root = {group.root: group for group in groups if group.root not in kept}
     chained: dict[FusionGroup, FusionGroup | None] = {}
     for last in groups:
@@ -52,7 +55,7 @@ def fuse_attention(
     return list(filter(None, (chained.get(group, group) for group in groups)))
 
 
-def lower_attention(plan: CpuKernelList, group: FusionGroup) -> None:
+def lower_attention(kernels: KernelList[Machine], group: FusionGroup) -> None:
     first, middle = group.before
     *outer, rows, _ = middle.root.shape
     start = Symbol("strip", rows - _HEIGHT + 1)
@@ -60,28 +63,32 @@ def lower_attention(plan: CpuKernelList, group: FusionGroup) -> None:
     before, after = _batched_product(first), _batched_product(group)
     assert before is not None
     assert after is not None
-    scoring = ProductSchedule(plan, first, before, _HEIGHT, scores)
-    with _held(plan, middle.root, weights):
-        mixing = ProductSchedule(plan, group, after, _HEIGHT)
+    tilings = [choose_tiling(parts, kernels.machine, _HEIGHT) for parts in (before, after)]
+    scoring = ProductSchedule(kernels, first, before, tilings[0], scores)
+    with _in_strip(kernels, middle.root, weights):
+        mixing = ProductSchedule(kernels, group, after, tilings[1])
     grid = (*outer, ceil_div(rows, _HEIGHT))
-    with plan.kernel(mixing.epilogue.output) as e, e.loop(product(grid), is_parallel=True) as task:
+    with (
+        kernels.kernel(mixing.epilogue.output) as e,
+        e.loop(product(grid), is_parallel=True) as task,
+    ):
         *batch, number = unflatten(task, grid)
         e.emit(DefineIndex(start, as_expr(minimum(number * _HEIGHT, rows - _HEIGHT))))
         e.allocate(scores)
         e.allocate(weights)
-        scoring.emit_strip(e, batch, start.dim, _HEIGHT)
-        with _held(plan, first.root, scores):
-            passes = RowKernel(plan, middle, IterationSpace.of(plan, middle), weights)
+        scoring.emit_strip(e, batch, start.dim)
+        with _in_strip(kernels, first.root, scores):
+            passes = RowKernel(kernels, middle, IterationSpace.of(kernels.storage, middle), weights)
             passes.emit_strip(e, batch, start.dim, _HEIGHT)
-        mixing.emit_strip(e, batch, start.dim, _HEIGHT)
-    plan.storage.record(group.root, mixing.epilogue.output)
+        mixing.emit_strip(e, batch, start.dim)
+    kernels.storage.record(group.root, mixing.epilogue.output)
 
 
 @contextmanager
-def _held(plan: CpuKernelList, tensor: Tensor, strip: Strip) -> Iterator[None]:
-    plan.storage.record(tensor, strip)
+def _in_strip(kernels: KernelList[Machine], tensor: Tensor, strip: Strip) -> Iterator[None]:
+    kernels.storage.record(tensor, strip)
     yield
-    plan.storage.forget(tensor)
+    kernels.storage.forget(tensor)
 
 
 def _batched_product(group: FusionGroup) -> MatrixProduct | None:

@@ -9,14 +9,27 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, extents, weights_under
-from byoc.lowering.cpu.epilogue import Epilogue
-from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, CpuKernelList
-from byoc.lowering.cpu.operands import OperandAccess, packed, padded_operand
-from byoc.lowering.cpu.tiling import choose_tiling
+from byoc.lowering.analysis.tensor_graph import (
+    Accumulation,
+    Factor,
+    extents,
+    size_of,
+    weights_under,
+)
+from byoc.lowering.cpu.accumulations import Epilogue, OperandAccess, padded_operand
+from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
+from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter
-from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, memory_order
+from byoc.lowering.emit.nests import (
+    contiguous_run,
+    is_worth_threads,
+    memory_order,
+    point_at,
+    tile_start,
+)
+from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout
+from core_ir.compute import compute
 from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, proves_at_most, substitute
 from core_ir.expr import Expr, as_expr, multiply_add
 from core_ir.loops.builder import splat
@@ -26,6 +39,14 @@ from core_ir.shapes import flatten, unflatten
 _UNROLL = 4
 _SHALLOW = 4
 _ASSUMED_SHARERS = 12
+_ASSUMED_EXTENT = 252
+"""Stands in for a symbolic size. Most tile heights divide it."""
+_MAX_ROWS = 12
+"""Each row may need an address register."""
+_MAX_VECTORS = 4
+_NARROWEST_BYTES = 16
+_SUMS_IN_FLIGHT = 10
+"""Two multiply-add units with a latency of four cycles need eight sums, and a little slack."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,14 @@ class MatrixProduct:
     multiply_add: Callable[[Expr, Expr, Expr], Expr] = multiply_add
     unroll: int = _UNROLL
     """How many steps along the depth are written out in a row."""
+
+    @property
+    def n(self) -> Dim:
+        return size_of([self.column])
+
+    @property
+    def k(self) -> Dim:
+        return size_of(self.source.inner_axes)
 
     @property
     def row_axes(self) -> list[Symbol]:
@@ -58,7 +87,7 @@ def as_product(source: Accumulation) -> MatrixProduct | None:
         own = [axis for axis in source.axes if right.uses(axis) and not left.uses(axis)]
         # Packing it at run time pays only if several rows then use it, for a long sum.
         is_reused = any(not right.uses(axis) for axis in source.axes)
-        is_deep = not proves_at_most(product(extents(source.inner_axes)), _SHALLOW)
+        is_deep = not proves_at_most(size_of(source.inner_axes), _SHALLOW)
         if (
             own
             and right.outside is None
@@ -72,16 +101,72 @@ def as_product(source: Accumulation) -> MatrixProduct | None:
     )
 
 
-def lower_product(plan: CpuKernelList, group: FusionGroup, parts: MatrixProduct) -> None:
-    schedule = ProductSchedule(plan, group, parts)
-    tiles_fit = schedule.m % schedule.tiling.rows == 0
-    with plan.kernel(schedule.epilogue.output, writes_once=tiles_fit) as e:
+@dataclass(frozen=True)
+class Tiling:
+    m: Dim
+    """The rows that are tiled: all of the product's, or those of one strip."""
+    rows: int
+    vectors: int
+    lanes: int
+    tiles_per_block: Dim
+    """How many tiles of rows visit a panel before the next panel is taken."""
+
+    @property
+    def columns(self) -> int:
+        """The width of a tile, and of a panel of the packed operand."""
+        return self.vectors * self.lanes
+
+
+def choose_tiling(
+    parts: MatrixProduct, machine: Machine, strip_height: int | None = None
+) -> Tiling:
+    """Choose the register tile and the cache block of a product, or of a strip of its rows."""
+    m, n, k = strip_height or size_of(parts.row_axes), parts.n, parts.k
+    batch, dtype = 1 if strip_height else size_of(parts.batch_axes), parts.source.tensor.dtype
+    rows_total, columns, depth = (d if isinstance(d, int) else _ASSUMED_EXTENT for d in (m, n, k))
+    lanes = machine.lanes(dtype)
+    while lanes // 2 >= max(columns, _NARROWEST_BYTES // dtype.itemsize):
+        lanes //= 2
+    vectors_total = -(-columns // lanes)
+
+    def cost(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        whole, rest = divmod(vectors_total, vectors)
+        per_step = whole * _step_cost(rows, vectors) + (_step_cost(rows, rest) if rest else 0)
+        spills_cache = depth * vectors * lanes * dtype.itemsize > machine.cache_bytes // 2
+        return -(-rows_total // rows) * per_step * (1.03 if spills_cache else 1)
+
+    candidates = [
+        (rows, vectors)
+        for vectors in range(1, min(_MAX_VECTORS, vectors_total) + 1)
+        for rows in range(1, min(_MAX_ROWS, rows_total) + 1)
+        # One register for the broadcast, and one to spare: with none, LLVM spills sums.
+        if rows * vectors + vectors + 2 <= machine.registers
+    ]
+    rows, vectors = min(candidates, key=cost)
+
+    if proves_at_most(batch * k * n * dtype.itemsize, machine.cache_bytes // 4):
+        return Tiling(m, rows, vectors, lanes, 1)  # every panel stays in cache
+    blocks = ceil_div(m * depth * dtype.itemsize, machine.cache_bytes)
+    return Tiling(m, rows, vectors, lanes, ceil_div(ceil_div(m, rows), blocks))
+
+
+def _step_cost(rows: int, vectors: int) -> float:
+    """The issue slots for one step along k: multiply-adds, or loads if those are more."""
+    loads = rows + vectors
+    return max(rows * vectors, loads, _SUMS_IN_FLIGHT) + loads / 4
+
+
+def lower_product(kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct) -> None:
+    tiling = choose_tiling(parts, kernels.machine)
+    schedule = ProductSchedule(kernels, group, parts, tiling)
+    with kernels.kernel(schedule.epilogue.output, writes_once=tiling.m % tiling.rows == 0) as e:
         schedule.emit(e)
-    plan.storage.record(group.root, schedule.epilogue.output)
+    kernels.storage.record(group.root, schedule.epilogue.output)
 
 
 @dataclass(frozen=True)
-class _Place:
+class _TilePlace:
     """Where one tile is."""
 
     rows: list[dict[Symbol, Dim]]
@@ -95,27 +180,21 @@ class ProductSchedule:
 
     def __init__(
         self,
-        plan: CpuKernelList,
+        kernels: KernelList[Machine],
         group: FusionGroup,
         parts: MatrixProduct,
-        strip_height: int | None = None,
+        tiling: Tiling,
         output: BufferLayout | None = None,
     ) -> None:
-        self.parts = parts
+        self.parts, self.tiling = parts, tiling
+        self.m, self.n, self.k = tiling.m, parts.n, parts.k
         self.dtype = parts.source.tensor.dtype
         self.line = CACHE_LINE_BYTES // self.dtype.itemsize
-        self.left: OperandAccess = padded_operand(plan, parts.left, parts.source.inner_axes)
+        self.left: OperandAccess = padded_operand(kernels, parts.left, parts.source.inner_axes)
         self.depth_axes = memory_order(parts.source.inner_axes, self.left.offset)
-        self.m = strip_height or product(extents(parts.row_axes))
-        (self.n,) = extents([parts.column])
-        self.k = product(extents(self.depth_axes))
-        batch = 1 if strip_height else product(extents(parts.batch_axes))
-        self.tiling = choose_tiling(batch, self.m, self.n, self.k, self.dtype, plan.machine)
         self.tiles = ceil_div(self.m, self.tiling.rows)
-        self.panels = packed(
-            plan, parts.right, parts.batch_axes, self.depth_axes, parts.column, self.tiling.columns
-        )
-        self.epilogue = Epilogue(plan, group, parts.source, parts.column, output)
+        self.panels = pack_panels(kernels, parts, self.depth_axes, tiling.columns)
+        self.epilogue = Epilogue(kernels, group, parts.source, parts.column, output)
         is_reread = self.tiling.tiles_per_block == 1 and self.tiles != 1
         self.panels_are_cold = weights_under(parts.right.tensor) is not None and not is_reread
 
@@ -129,44 +208,39 @@ class ProductSchedule:
             *batch, block, panel, in_block = unflatten(task, grid)
             tile = block * per_block + in_block
             with e.when(None if self.tiles % per_block == 0 else as_expr(tile) < self.tiles):
-                axes = (*self.parts.batch_axes, *self.parts.row_axes)
-                shape = extents(self.parts.row_axes)
-                rows = [(*batch, *unflatten(row, shape)) for row in self._rows(e, tile)]
-                positions = [dict(zip(axes, row, strict=True)) for row in rows]
-                self._emit_place(e, _Place(positions, batch, panel, in_block))
+                at = dict(zip(self.parts.batch_axes, batch, strict=True))
+                positions = [at | point_at(self.parts.row_axes, row) for row in self._rows(e, tile)]
+                self._emit_whole_or_edge(e, _TilePlace(positions, batch, panel, in_block))
 
-    def emit_strip(self, e: Emitter, outer: Sequence[Dim], first: Dim, height: int) -> None:
+    def emit_strip(self, e: Emitter, outer: Sequence[Dim], first: Dim) -> None:
         """Some consecutive rows of the matrix at `outer`."""
-        assert height == self.m
         *outer_axes, row_axis, _ = self.parts.source.tensor.axes
         at = dict(zip(outer_axes, outer, strict=True))
         batch = [at[axis] for axis in self.parts.batch_axes]
         with e.loop(ceil_div(self.n, self.tiling.columns)) as panel, e.loop(self.tiles) as tile:
             positions = [at | {row_axis: first + row} for row in self._rows(e, tile)]
-            self._emit_place(e, _Place(positions, batch, panel, tile))
+            self._emit_whole_or_edge(e, _TilePlace(positions, batch, panel, tile))
 
-    def _emit_place(self, e: Emitter, place: _Place) -> None:
+    def _emit_whole_or_edge(self, e: Emitter, place: _TilePlace) -> None:
         columns = self.tiling.columns
         whole, rest = self.n // columns, self.n % columns
         is_whole = None if 0 in (whole, rest) else e.let(as_expr(place.panel) < whole)
         if whole != 0:
             with e.when(is_whole):
-                self._emit_tile(e, place, columns)
+                self._microkernel(e, place, columns)
         if rest != 0:
             with e.when(None if is_whole is None else ~is_whole):
-                self._emit_tile(e, place, rest)
+                self._microkernel(e, place, rest)
 
     def _rows(self, e: Emitter, tile: Dim) -> list[Dim]:
         """The rows of a tile. The last tile repeats some rather than be shorter."""
         height = self.tiling.rows
-        if self.m % height == 0:
-            return [tile * height + row for row in range(height)]
-        if proves_at_most(height, self.m):
-            first = e.index(as_expr(minimum(tile * height, self.m - height)), self.m - height + 1)
+        if self.m % height == 0 or proves_at_most(height, self.m):
+            first = tile_start(e, tile, height, self.m)
             return [first + row for row in range(height)]
         return [minimum(tile * height + row, self.m - 1) for row in range(height)]
 
-    def _emit_tile(self, e: Emitter, place: _Place, columns: Dim) -> None:
+    def _microkernel(self, e: Emitter, place: _TilePlace, columns: Dim) -> None:
         lanes, first = self.tiling.lanes, place.panel * self.tiling.columns
         vectors = ceil_div(columns, lanes)
         count = vectors if isinstance(vectors, int) else self.tiling.vectors
@@ -183,7 +257,7 @@ class ProductSchedule:
                     column = first + number * lanes + lane
                     self.epilogue.finish(e, row | {self.parts.column: column}, total)
 
-    def _accumulate(self, e: Emitter, place: _Place, sums: list[list[Variable]]) -> None:
+    def _accumulate(self, e: Emitter, place: _TilePlace, sums: list[list[Variable]]) -> None:
         """Loop along k, with the axes that are contiguous in the left factor as one loop."""
         shape = extents(self.depth_axes)
         split = len(shape) - contiguous_run(self.depth_axes, [self.left.offset])
@@ -200,10 +274,10 @@ class ProductSchedule:
                     indices = [(*outer, *unflatten(p, shape[split:])) for p in positions]
                     self._prefetch(e, place, flatten(indices[0], shape), length)
                     for index in indices:
-                        self._step(e, place, index, sums)
+                        self._outer_product(e, place, index, sums)
 
-    def _step(
-        self, e: Emitter, place: _Place, index: Sequence[Dim], sums: list[list[Variable]]
+    def _outer_product(
+        self, e: Emitter, place: _TilePlace, index: Sequence[Dim], sums: list[list[Variable]]
     ) -> None:
         lanes, buffer = self.tiling.lanes, e.buffer(self.panels)
         k = flatten(index, extents(self.depth_axes))
@@ -214,11 +288,11 @@ class ProductSchedule:
         ]
         offset = substitute(self.left.offset, dict(zip(self.depth_axes, index, strict=True)))
         for row, row_sums in zip(place.rows, sums, strict=True):
-            element = e.let(splat(e.load(self.left.stored, substitute(offset, row)), lanes))
+            element = e.let(splat(e.load(self.left.layout, substitute(offset, row)), lanes))
             for vector, total in zip(vectors, row_sums, strict=True):
                 e.assign(total, self.parts.multiply_add(element, vector, total))
 
-    def _prefetch(self, e: Emitter, place: _Place, k: Dim, steps: int) -> None:
+    def _prefetch(self, e: Emitter, place: _TilePlace, k: Dim, steps: int) -> None:
         """While they share one panel, the tiles of a block each fetch a share of the next."""
         if not self.panels_are_cold:
             return
@@ -233,3 +307,20 @@ class ProductSchedule:
             0, steps * per_step, CACHE_LINE_BYTES // self.panels.type.dtype.itemsize
         ):
             e.emit(Prefetch(e.buffer(self.panels), share + ahead))
+
+
+def pack_panels(
+    kernels: KernelList[Machine], parts: MatrixProduct, depth_axes: Sequence[Symbol], width: int
+) -> BufferLayout:
+    """Pack the right factor as panels `width` wide, indexed by batch, panel, depth and column."""
+    factor, batch_axes = parts.right, parts.batch_axes
+
+    def element(*index: Dim) -> Expr:
+        *batch, panel, k, lane = index
+        at = dict(zip(batch_axes, batch, strict=True)) | point_at(depth_axes, k)
+        at[parts.column] = panel * width + lane
+        return factor.tensor.read(factor.at(at), None if parts.n % width == 0 else 0)
+
+    panels = compute((*extents(batch_axes), ceil_div(parts.n, width), parts.k, width), element)
+    materialise(kernels, panels)
+    return kernels.storage.locate(panels, panels.index)[0]

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from byoc.lowering.emit.kernel_list import KernelList
-from byoc.lowering.emit.storage import Storage
 from core_ir.types import DType
 
 CACHE_LINE_BYTES = 64
@@ -36,11 +34,3 @@ class Machine:
     def lanes(self, *dtypes: DType) -> int:
         """How many elements to process at once in a loop over these types."""
         return max(1, self.vector_bytes // max(4, *(dtype.itemsize for dtype in dtypes)))
-
-
-class CpuKernelList(KernelList):
-    """The plan for a CPU."""
-
-    def __init__(self, storage: Storage, machine: Machine) -> None:
-        super().__init__(storage)
-        self.machine = machine

@@ -6,23 +6,25 @@ from functools import partial
 
 from byoc.generated import Generated
 from byoc.lowering.analysis.fusion import FusionGroup, fuse
-from byoc.lowering.cpu.byte_products import lower_byte_product, suits
+from byoc.lowering.cpu.byte_products import fits_byte_dot, lower_byte_product, split_integer_sum
 from byoc.lowering.cpu.fused_attention import fuse_attention, lower_attention
 from byoc.lowering.cpu.gemm import as_product, lower_product
-from byoc.lowering.cpu.integer_sums import with_sum_apart
-from byoc.lowering.cpu.machine import CpuKernelList, Machine
+from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import copy_into, lower_rows
 from byoc.lowering.cpu.schedule_cache import ScheduleCache
 from byoc.lowering.cpu.windows import lower_window
 from byoc.lowering.cpu.winograd import as_winograd, lower_winograd
-from byoc.lowering.emit.kernel_list import BoundKernel
-from byoc.lowering.emit.procedures import lower_procedure
-from byoc.lowering.emit.region import LoweredRegion, schedule_region
+from byoc.lowering.emit.region import (
+    BoundKernel,
+    KernelList,
+    LoweredRegion,
+    lower_procedure,
+    schedule_region,
+)
 from byoc.support.progress import scope, track
-from core_ir.compute import Tensor
+from core_ir.compute import Procedure, Tensor
 from core_ir.graph import Function, IRModule
 from core_ir.loops.ir import Kernel
-from core_ir.procedure import Procedure
 from json_runtime.module import RuntimeModule
 
 
@@ -55,44 +57,43 @@ class LoweredModule:
 
 
 def lower_module(module: IRModule, machine: Machine) -> LoweredModule:
-    regions, repeats = {}, ScheduleCache(schedule_group)
+    regions, cache = {}, ScheduleCache(schedule_group)
     for region in module.regions:
         with scope("region", region.name):
-            regions[region.name] = lower_region(region, machine, repeats)
+            regions[region.name] = lower_region(region, machine, cache)
     return LoweredModule(regions)
 
 
 def lower_region(
-    region: Function, machine: Machine, repeats: ScheduleCache | None = None
+    region: Function, machine: Machine, cache: ScheduleCache | None = None
 ) -> LoweredRegion:
     """Fuse and schedule a region whose ops all have definitions."""
-    rewrite = partial(with_sum_apart, dot=machine.byte_dot) if machine.byte_dot else None
-    lower = partial((repeats or ScheduleCache(schedule_group)).lower, region.sizes)
-    new_plan = partial(CpuKernelList, machine=machine)
-    return schedule_region(region, new_plan, lower, copy_into, rewrite, partial(_fuse, machine))
+    rewrite = partial(split_integer_sum, dot=machine.byte_dot) if machine.byte_dot else None
+    lower = partial((cache or ScheduleCache(schedule_group)).lower, region.sizes)
+    return schedule_region(region, machine, lower, copy_into, rewrite, partial(_fuse_for, machine))
 
 
-def schedule_group(plan: CpuKernelList, group: FusionGroup) -> None:
+def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
     if isinstance(group.root, Procedure):
-        lower_procedure(plan, group.root)
+        lower_procedure(kernels, group.root)
     elif group.before:
-        lower_attention(plan, group)
+        lower_attention(kernels, group)
     elif group.accumulation is None:
-        lower_rows(plan, group)
-    elif plan.machine.saves_memory or (parts := as_product(group.accumulation)) is None:
-        lower_window(plan, group, group.accumulation)
+        lower_rows(kernels, group)
+    elif kernels.machine.saves_memory or (parts := as_product(group.accumulation)) is None:
+        lower_window(kernels, group, group.accumulation)
     elif any(factor.tensor.dtype != parts.source.tensor.dtype for factor in parts.source.factors):
-        if (dot := plan.machine.byte_dot) and suits(parts, dot):
-            lower_byte_product(plan, group, parts, dot)
+        if (dot := kernels.machine.byte_dot) and fits_byte_dot(parts, dot):
+            lower_byte_product(kernels, group, parts, dot)
         else:
-            lower_window(plan, group, group.accumulation)
-    elif plan.machine.allows_winograd and (convolution := as_winograd(parts)):
-        lower_winograd(plan, group, convolution)
+            lower_window(kernels, group, group.accumulation)
+    elif kernels.machine.allows_winograd and (convolution := as_winograd(parts)):
+        lower_winograd(kernels, group, convolution)
     else:
-        lower_product(plan, group, parts)
+        lower_product(kernels, group, parts)
 
 
-def _fuse(machine: Machine, outputs: Sequence[Tensor]) -> list[FusionGroup]:
+def _fuse_for(machine: Machine, outputs: Sequence[Tensor]) -> list[FusionGroup]:
     groups = fuse(outputs)
     return (
         fuse_attention(groups, dict.fromkeys(outputs), machine) if machine.vector_bytes else groups

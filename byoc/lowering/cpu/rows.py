@@ -9,19 +9,27 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import extents, reduced_axes, weights_under
-from byoc.lowering.cpu.machine import CpuKernelList
+from byoc.lowering.analysis.tensor_graph import extents, reduced_axes, size_of, weights_under
+from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.transposes import Transposition, as_transposition
 from byoc.lowering.emit.emitter import Emitter, Position
-from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, scalar_nest, vector_nest
-from byoc.lowering.emit.region import lower_joined
-from byoc.lowering.emit.space import IterationSpace, constantly, natural_order
+from byoc.lowering.emit.nests import (
+    IterationSpace,
+    constantly,
+    contiguous_run,
+    is_worth_threads,
+    natural_order,
+    point_at,
+    scalar_nest,
+    vector_nest,
+)
+from byoc.lowering.emit.region import KernelList, lower_joined
 from byoc.lowering.emit.storage import BufferLayout, Order, row_major
 from core_ir.compute import Computed, Joined, Reduce, Tensor
-from core_ir.dim import Dim, Symbol, bounds, ceil_div, minimum, product, stride, substitute
+from core_ir.dim import Dim, Symbol, bounds, ceil_div, minimum, product, stride
 from core_ir.expr import Expr, apply, as_expr, identity_of, select
 from core_ir.loops.builder import splat
-from core_ir.shapes import broadcast_index, unflatten
+from core_ir.shapes import broadcast_index
 from core_ir.traversal import post_order
 from core_ir.types import Shape
 
@@ -29,32 +37,34 @@ _MANY = 16
 """With fewer rows than this, threads gain more from them than one core does."""
 
 
-def lower_rows(plan: CpuKernelList, group: FusionGroup, order: Order | None = None) -> None:
+def lower_rows(
+    kernels: KernelList[Machine], group: FusionGroup, order: Order | None = None
+) -> None:
     """Add the kernel of a group. Unless told an order, its result lies as its main input does."""
     root = group.root
     if isinstance(root, Joined):
-        lower_joined(plan, root, copy_into)
+        lower_joined(kernels, root, copy_into)
         return
-    space = IterationSpace.of(plan, group)
-    output = plan.storage.place(root, order or natural_order(plan, root, space))
-    RowKernel(plan, group, space, output).emit()
-    plan.storage.record(root, output)
+    space = IterationSpace.of(kernels.storage, group)
+    output = kernels.storage.place(root, order or natural_order(kernels.storage, root, space))
+    RowKernel(kernels, group, space, output).emit()
+    kernels.storage.record(root, output)
 
 
-def materialise(plan: CpuKernelList, tensor: Tensor, order: Order | None = None) -> None:
+def materialise(kernels: KernelList[Machine], tensor: Tensor, order: Order | None = None) -> None:
     """Put a rearranged operand in memory: at build time if it is constant, else by a kernel."""
     if order is None and (weights := weights_under(tensor)):
-        plan.storage.precompute(tensor, weights)
+        kernels.storage.precompute(tensor, weights)
     else:
-        lower_rows(plan, FusionGroup([tensor]), order or row_major(tensor))
+        lower_rows(kernels, FusionGroup([tensor]), order or row_major(tensor))
 
 
 def copy_into(
-    plan: CpuKernelList, tensor: Tensor, output: BufferLayout, start: Shape | None = None
+    kernels: KernelList[Machine], tensor: Tensor, output: BufferLayout, start: Shape | None = None
 ) -> None:
     """Write all of `tensor` to `output`, from the index `start` on."""
     group = FusionGroup([tensor])
-    RowKernel(plan, group, IterationSpace.of(plan, group), output, start).emit()
+    RowKernel(kernels, group, IterationSpace.of(kernels.storage, group), output, start).emit()
 
 
 @dataclass(frozen=True)
@@ -68,13 +78,13 @@ class _Row:
 class RowKernel:
     def __init__(
         self,
-        plan: CpuKernelList,
+        kernels: KernelList[Machine],
         group: FusionGroup,
         space: IterationSpace,
         output: BufferLayout,
         start: Shape | None = None,
     ) -> None:
-        self.plan, self.group, self.space, self.output = plan, group, space, output
+        self.kernels, self.group, self.space, self.output = kernels, group, space, output
         self.is_whole = start is None
         self.start = start or (0,) * group.root.rank
         self.shape = extents(space.axes)
@@ -86,16 +96,16 @@ class RowKernel:
         self.reduces_lanes = bool(varying) and varying[-1] in reduced
         self.offsets = [offset for _, offset in space.accesses]
         self.offsets.append(output.offset(broadcast_index(space.index, group.root.shape)))
-        dtypes = [stored.type.dtype for stored, _ in space.accesses]
-        self.width = plan.machine.lanes(group.root.dtype, *dtypes)
-        self.abreast = 4 if plan.machine.registers >= 32 else 2
+        dtypes = [layout.type.dtype for layout, _ in space.accesses]
+        self.width = kernels.machine.lanes(group.root.dtype, *dtypes)
+        self.interleave = 4 if kernels.machine.registers >= 32 else 2
 
     def emit(self) -> None:
         if self.group.root.type.size == 0:
             return
         is_parallel = is_worth_threads(product(self.shape))
         writes_once = self.is_whole and not self.group.rows
-        with self.plan.kernel(self.output, writes_once=writes_once) as e:
+        with self.kernels.kernel(self.output, writes_once=writes_once) as e:
             if tiles := self._transposition():
                 tiles.emit(
                     e,
@@ -108,9 +118,9 @@ class RowKernel:
 
     def emit_strip(self, e: Emitter, outer: Sequence[Dim], first: Dim, height: int) -> None:
         """Some consecutive rows of the matrix at `outer`."""
-        assert height % self.abreast == 0
-        with e.loop(height // self.abreast) as step:
-            rows = [(*outer, first + step * self.abreast + n) for n in range(self.abreast)]
+        assert height % self.interleave == 0
+        with e.loop(height // self.interleave) as step:
+            rows = [(*outer, first + step * self.interleave + n) for n in range(self.interleave)]
             self._emit_rows(e, [_Row(dict(zip(self.space.axes, r, strict=False))) for r in rows])
 
     def _transposition(self) -> Transposition | None:
@@ -122,17 +132,16 @@ class RowKernel:
     def _rows(self, e: Emitter, is_parallel: bool) -> Iterator[list[_Row]]:
         """A reduction is one long chain of dependent steps, so a few rows go side by side. The
         last ones may be the same row."""
-        shape = extents(self.kept)
-        count, abreast = product(shape), self.abreast
+        count, interleave = size_of(self.kept), self.interleave
         is_plain = self.reduces_lanes and self.width > 1
         is_plain = is_plain and all(stride(o, self.reduced[-1]) in (0, 1) for o in self.offsets)
         if not is_plain or not is_parallel or bounds(count)[1] < _MANY:
             for position in self._nest(e, self.kept, not self.reduces_lanes, is_parallel):
                 yield [_Row(position)]
             return
-        with e.loop(ceil_div(count, abreast), is_parallel=True) as task:
-            numbers = [minimum(task * abreast + n, count - 1) for n in range(abreast)]
-            yield [_Row(dict(zip(self.kept, unflatten(n, shape), strict=True))) for n in numbers]
+        with e.loop(ceil_div(count, interleave), is_parallel=True) as task:
+            numbers = [minimum(task * interleave + n, count - 1) for n in range(interleave)]
+            yield [_Row(point_at(self.kept, n)) for n in numbers]
 
     def _emit_rows(self, e: Emitter, rows: list[_Row]) -> None:
         root = self.group.root
@@ -189,18 +198,17 @@ class RowKernel:
         self, e: Emitter, point: _Row, tensors: list[Tensor], carried: Tensor | None
     ) -> list[Expr]:
         def from_output() -> Expr:
-            index = self._index(point.position, self.group.root)
+            index = self.space.index_in(self.group.root, point.position)
             return e.load(self.output, self.output.offset(index))
 
         with e.given(point.known | ({carried: from_output} if carried else {})):
-            return [e.element(tensor, self._index(point.position, tensor)) for tensor in tensors]
+            return [
+                e.element(tensor, self.space.index_in(tensor, point.position)) for tensor in tensors
+            ]
 
     def _store(self, e: Emitter, point: Position, value: Expr) -> None:
-        index = self._index(point, self.group.root)
+        index = self.space.index_in(self.group.root, point)
         e.store(self.output, tuple(a + b for a, b in zip(self.start, index, strict=True)), value)
-
-    def _index(self, point: Position, tensor: Tensor) -> Shape:
-        return tuple(substitute(i, point) for i in broadcast_index(self.space.index, tensor.shape))
 
     def _points(self, e: Emitter, rows: list[_Row]) -> Iterator[list[_Row]]:
         for point in self._nest(e, self.reduced, self.reduces_lanes, is_parallel=False):

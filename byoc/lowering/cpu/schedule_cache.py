@@ -12,13 +12,12 @@ from dataclasses import dataclass, replace
 from byoc.generated import Argument, NamedConstant, Result, Temporary
 from byoc.lowering.analysis.fusion import FusionGroup
 from byoc.lowering.analysis.tensor_graph import Weights
-from byoc.lowering.cpu.machine import CpuKernelList
-from byoc.lowering.emit.kernel_list import BoundKernel
+from byoc.lowering.cpu.machine import Machine
+from byoc.lowering.emit.region import BoundKernel, KernelList
 from byoc.lowering.emit.storage import BufferLayout, Precomputed, Storage
-from core_ir.compute import Computed, Tensor
+from core_ir.compute import Computed, Procedure, Tensor
 from core_ir.dim import Symbol
 from core_ir.expr import Expr, walk
-from core_ir.procedure import Procedure
 from core_ir.traversal import post_order
 
 _AXIS = re.compile(r"\$axis\d+")
@@ -27,34 +26,40 @@ _AXIS = re.compile(r"\$axis\d+")
 class ScheduleCache:
     """Stands in for `lower`, over all the regions for one machine."""
 
-    def __init__(self, lower: Callable[[CpuKernelList, FusionGroup], None]) -> None:
+    def __init__(self, lower: Callable[[KernelList[Machine], FusionGroup], None]) -> None:
         self._lower = lower
-        self._known: dict[Hashable, _Lowered] = {}
+        self._known: dict[Hashable, _CachedSchedule] = {}
         self._unique: set[Tensor] = set()
         """Roots that are made of weights alone. A schedule may look through those."""
 
-    def lower(self, sizes: Sequence[Symbol], plan: CpuKernelList, group: FusionGroup) -> None:
-        outline = _GroupSignature(plan.storage, group)
-        if all(isinstance(leaf, Weights) or leaf in self._unique for leaf in outline.leaves):
+    def lower(
+        self, sizes: Sequence[Symbol], kernels: KernelList[Machine], group: FusionGroup
+    ) -> None:
+        signature = _GroupSignature(kernels.storage, group)
+        if all(isinstance(leaf, Weights) or leaf in self._unique for leaf in signature.leaves):
             self._unique.add(group.root)
-        if isinstance(group.root, Procedure) or not self._unique.isdisjoint(outline.tensors):
-            self._lower(plan, group)
-        elif known := self._known.get(key := (outline.text(), tuple(sizes))):
-            known.repeat(plan, outline)
-        elif lowered := self._record(plan, outline):
+        if isinstance(group.root, Procedure) or not self._unique.isdisjoint(signature.tensors):
+            self._lower(kernels, group)
+        elif known := self._known.get(key := (signature.text(), tuple(sizes))):
+            known.replay(kernels, signature)
+        elif lowered := self._record(kernels, signature):
             self._known[key] = lowered
 
-    def _record(self, plan: CpuKernelList, outline: "_GroupSignature") -> "_Lowered | None":
+    def _record(
+        self, kernels: KernelList[Machine], signature: "_GroupSignature"
+    ) -> "_CachedSchedule | None":
         """Lower a group. Returns what that did, unless it is more than can be done again."""
-        storage, first_step = plan.storage, len(plan.steps)
+        storage, first_step = kernels.storage, len(kernels.steps)
         baked, storage.baked, storage.precomputed = storage.baked, set(), []
-        self._lower(plan, outline.group)
-        stored, steps = storage.find(outline.group.root), plan.steps[first_step:]
-        lowered = stored and _Lowered(outline, steps, stored, storage.precomputed, storage.baked)
+        self._lower(kernels, signature.group)
+        layout, steps = storage.find(signature.group.root), kernels.steps[first_step:]
+        lowered = layout and _CachedSchedule(
+            signature, steps, layout, storage.precomputed, storage.baked
+        )
         baked |= storage.baked
         storage.baked, storage.precomputed = baked, []
-        is_alone = not any(map(storage.find, outline.inner[:-1]))
-        return lowered if lowered and is_alone and lowered.is_repeatable() else None
+        is_alone = not any(map(storage.find, signature.inner[:-1]))
+        return lowered if lowered and is_alone and lowered.is_replayable() else None
 
 
 class _GroupSignature:
@@ -63,13 +68,13 @@ class _GroupSignature:
     def __init__(self, storage: Storage, group: FusionGroup) -> None:
         self.group, self._storage = group, storage
         self.tensors = post_order([group.root], lambda t: () if storage.find(t) else t.sources)
-        self.leaves = {t: stored for t in self.tensors if (stored := storage.find(t))}
+        self.leaves = {t: layout for t in self.tensors if (layout := storage.find(t))}
         self.inner = [tensor for tensor in self.tensors if tensor not in self.leaves]
         self.results = [Result(storage.results[t]) for t in self.inner if t in storage.results]
 
     @property
     def arguments(self) -> list[Argument]:
-        return [*(stored.argument for stored in self.leaves.values()), *self.results]
+        return [*(layout.argument for layout in self.leaves.values()), *self.results]
 
     def text(self) -> str:
         """All that a schedule can see, with no name in it."""
@@ -86,13 +91,13 @@ class _GroupSignature:
             return tuple(map(spelled, field)) if isinstance(field, tuple) else field
 
         def facts(part: Tensor | Expr) -> object:
-            if isinstance(part, Tensor) and (stored := self.leaves.get(part)):
+            if isinstance(part, Tensor) and (layout := self.leaves.get(part)):
                 # A constant of one element is written into the code.
                 value = isinstance(part, Weights) and (
                     part.type.size != 1 or part.constant.data.tobytes()
                 )
-                memory = type(stored.argument), places[stored.argument]
-                return part.type, stored.type, stored.order, memory, value
+                memory = type(layout.argument), places[layout.argument]
+                return part.type, layout.type, layout.order, memory, value
             fields = [spelled(getattr(part, field.name)) for field in dataclasses.fields(part)]
             return type(part), fields, part in self._storage.results, part in group.aligned
 
@@ -105,30 +110,30 @@ class _GroupSignature:
 
 
 @dataclass(frozen=True)
-class _Lowered:
-    outline: _GroupSignature
+class _CachedSchedule:
+    signature: _GroupSignature
     steps: Sequence[BoundKernel]
-    stored: BufferLayout
+    layout: BufferLayout
     precomputed: Sequence[Precomputed]
     baked: set[str]
 
-    def is_repeatable(self) -> bool:
+    def is_replayable(self) -> bool:
         made = {made.argument for made in self.precomputed}
-        known = {*self.outline.arguments, *made}
+        known = {*self.signature.arguments, *made}
         written = {step.arguments[0] for step in self.steps}
         used = {argument for step in self.steps for argument in step.arguments}
         return (
             len(made) == len(self.precomputed)
-            and all(each.weights in self.outline.leaves for each in self.precomputed)
+            and all(each.weights in self.signature.leaves for each in self.precomputed)
             and all(NamedConstant(name) in known for name in self.baked)
             and all(isinstance(a, Temporary) and a in written for a in used - known)
-            and self.stored.argument in used
+            and self.layout.argument in used
         )
 
-    def repeat(self, plan: CpuKernelList, outline: _GroupSignature) -> None:
-        storage = plan.storage
-        tensors = dict(zip(self.outline.leaves, outline.leaves, strict=True))
-        places = dict(zip(self.outline.arguments, outline.arguments, strict=True))
+    def replay(self, kernels: KernelList[Machine], signature: _GroupSignature) -> None:
+        storage = kernels.storage
+        tensors = dict(zip(self.signature.leaves, signature.leaves, strict=True))
+        places = dict(zip(self.signature.arguments, signature.arguments, strict=True))
         for made in self.precomputed:
             weights = tensors[made.weights]
             assert isinstance(weights, Weights)
@@ -136,9 +141,9 @@ class _Lowered:
         for step in self.steps:
             places |= {a: replace(a) for a in step.arguments if a not in places}
             arguments = tuple(places[argument] for argument in step.arguments)
-            plan.steps.append(replace(step, arguments=arguments, origins=plan.origins))
-        stored = replace(self.stored, argument=places[self.stored.argument])
-        storage.record(outline.group.root, stored)
+            kernels.steps.append(replace(step, arguments=arguments, origins=kernels.origins))
+        layout = replace(self.layout, argument=places[self.layout.argument])
+        storage.record(signature.group.root, layout)
         for name in self.baked:
             constant = places[NamedConstant(name)]
             assert isinstance(constant, NamedConstant)

@@ -7,13 +7,18 @@ the input's axes, transposed in registers, and stored along the output's.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from byoc.lowering.analysis.tensor_graph import extents
+from byoc.lowering.analysis.tensor_graph import extents, size_of
 from byoc.lowering.emit.emitter import Emitter, Position
-from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, scalar_nest
+from byoc.lowering.emit.nests import (
+    contiguous_run,
+    is_worth_threads,
+    point_at,
+    scalar_nest,
+    tile_start,
+)
 from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, stride
-from core_ir.expr import Expr, as_expr
+from core_ir.expr import Expr
 from core_ir.loops.builder import shuffle, splat
-from core_ir.shapes import unflatten
 
 _SMALLEST_SIDE = 4
 
@@ -32,13 +37,13 @@ class Transposition:
         store: Callable[[Position, Expr], None],
     ) -> None:
         side, runs = self.side, (self.read_along, self.written_along)
-        sizes = [product(extents(run)) for run in runs]
+        sizes = [size_of(run) for run in runs]
         grid = (*extents(self.outer), *(ceil_div(size, side) for size in sizes))
         is_parallel = is_worth_threads(product(grid) * side * side)
         for *outer, read_tile, written_tile in scalar_nest(e, grid, is_parallel=is_parallel):
             row = dict(zip(self.outer, outer, strict=True))
-            read = _first_of_tile(e, read_tile, side, sizes[0])
-            written = _first_of_tile(e, written_tile, side, sizes[1])
+            read = tile_start(e, read_tile, side, sizes[0])
+            written = tile_start(e, written_tile, side, sizes[1])
             with e.lanes(side, side) as lane:
                 points = [self._at(row, read + lane, written + n) for n in range(side)]
                 vectors = _transposed(e, [e.let(splat(element(at), side)) for at in points])
@@ -46,10 +51,7 @@ class Transposition:
                     store(self._at(row, read + n, written + lane), vector)
 
     def _at(self, row: Position, read: Dim, written: Dim) -> Position:
-        at = dict(row)
-        for run, position in ((self.read_along, read), (self.written_along, written)):
-            at.update(zip(run, unflatten(position, extents(run)), strict=True))
-        return at
+        return {**row, **point_at(self.read_along, read), **point_at(self.written_along, written)}
 
 
 def as_transposition(
@@ -67,18 +69,11 @@ def as_transposition(
         return None
     others = [axis for axis in input_axes if axis not in written]
     read = others[-contiguous_run(others, [input_offset, output_offset]) :]
-    shortest = minimum(product(extents(read)), product(extents(written)))
+    shortest = minimum(size_of(read), size_of(written))
     if not isinstance(shortest, int) or (limit := min(shortest, width)) < _SMALLEST_SIDE:
         return None
     outer = [axis for axis in others if axis not in read]
     return Transposition(outer, read, written, side=1 << (limit.bit_length() - 1))
-
-
-def _first_of_tile(e: Emitter, tile: Dim, side: int, size: Dim) -> Dim:
-    """The last tile overlaps the one before it rather than be shorter."""
-    if size % side == 0:
-        return tile * side
-    return e.index(as_expr(minimum(tile * side, size - side)), size - side + 1)
 
 
 def _transposed(e: Emitter, vectors: list[Expr]) -> list[Expr]:

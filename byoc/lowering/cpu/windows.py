@@ -10,14 +10,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, extents, weights_under
-from byoc.lowering.cpu.epilogue import Epilogue
-from byoc.lowering.cpu.machine import CpuKernelList
-from byoc.lowering.cpu.operands import rearranged
+from byoc.lowering.analysis.tensor_graph import (
+    Accumulation,
+    Factor,
+    extents,
+    size_of,
+    weights_under,
+)
+from byoc.lowering.cpu.accumulations import Epilogue, rearranged
+from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import is_worth_threads, memory_order, scalar_nest, vector_loop
-from core_ir.dim import Dim, Symbol, product, proves_at_most, substitute
+from byoc.lowering.emit.region import KernelList
+from core_ir.dim import Dim, Symbol, proves_at_most, substitute
 from core_ir.expr import apply, as_expr, identity_of, multiply_add
 from core_ir.loops.builder import splat
 from core_ir.loops.ir import Variable
@@ -26,37 +32,39 @@ _TILE = 7
 _MAX_UNROLLED_TAPS = 11
 
 
-def lower_window(plan: CpuKernelList, group: FusionGroup, source: Accumulation) -> None:
-    schedule = _Schedule(plan, group, source)
-    with plan.kernel(schedule.epilogue.output, writes_once=True) as e:
+def lower_window(kernels: KernelList[Machine], group: FusionGroup, source: Accumulation) -> None:
+    schedule = _WindowSchedule(kernels, group, source)
+    with kernels.kernel(schedule.epilogue.output, writes_once=True) as e:
         schedule.emit(e)
-    plan.storage.record(group.root, schedule.epilogue.output)
+    kernels.storage.record(group.root, schedule.epilogue.output)
 
 
-class _Schedule:
-    def __init__(self, plan: CpuKernelList, group: FusionGroup, source: Accumulation) -> None:
+class _WindowSchedule:
+    def __init__(
+        self, kernels: KernelList[Machine], group: FusionGroup, source: Accumulation
+    ) -> None:
         self.source = source
         image = max(source.factors, key=lambda factor: sum(map(factor.uses, source.axes)))
-        _, offset = plan.storage.locate(image.tensor, image.index)
+        _, offset = kernels.storage.locate(image.tensor, image.index)
         self.outer = memory_order(source.axes, offset)
         self.lane = self.outer.pop() if self.outer else None
         self.tiled = self.outer.pop() if self.outer else None
-        self.width = plan.machine.lanes(source.tensor.dtype) if self.lane else 1
-        self.tile = min(_TILE, plan.machine.registers // 3)
-        self.factors = [self._with_lanes_last(plan, factor) for factor in source.factors]
+        self.width = kernels.machine.lanes(source.tensor.dtype) if self.lane else 1
+        self.tile = min(_TILE, kernels.machine.registers // 3)
+        self.factors = [self._with_lanes_last(kernels, factor) for factor in source.factors]
         last = source.inner_axes[-1:]
-        taps = product(extents(last))
+        taps = size_of(last)
         self.unrolled = last if isinstance(taps, int) and taps <= _MAX_UNROLLED_TAPS else ()
         self.looped = [axis for axis in source.inner_axes if axis not in self.unrolled]
-        self.epilogue = Epilogue(plan, group, source, self.lane)
+        self.epilogue = Epilogue(kernels, group, source, self.lane)
 
     def emit(self, e: Emitter) -> None:
-        work = self.source.tensor.type.size * product(extents(self.source.inner_axes)) // 4
+        work = self.source.tensor.type.size * size_of(self.source.inner_axes) // 4
         for index in scalar_nest(e, extents(self.outer), is_parallel=is_worth_threads(work)):
             row = dict(zip(self.outer, index, strict=True))
             for tile in self._tiles(e):
                 lanes = [self.lane] if self.lane else []
-                for position in vector_loop(e, product(extents(lanes)), self.width):
+                for position in vector_loop(e, size_of(lanes), self.width):
                     at_lane = dict.fromkeys(lanes, position)
                     self._emit_tile(e, [row | point | at_lane for point in tile])
 
@@ -65,7 +73,7 @@ class _Schedule:
         if self.tiled is None:
             yield [{}]
             return
-        (extent,) = extents([self.tiled])
+        extent = size_of([self.tiled])
         spans: list[tuple[Dim, Dim, int]] = [(0, extent, 1)]
         if isinstance(extent, int):
             middle, last = divmod(extent - 1, self.tile)
@@ -81,7 +89,7 @@ class _Schedule:
         identity = as_expr(identity_of(reduce.combiner, reduce.dtype), reduce.dtype)
         sums = [e.variable(splat(identity, e.width)) for _ in points]
         with ExitStack() as loops:
-            at = {a: loops.enter_context(e.loop(product(extents([a])))) for a in self.looped}
+            at = {a: loops.enter_context(e.loop(size_of([a]))) for a in self.looped}
             factors = [
                 self._skipping_padding(e, loops, factor, points[0] | at) for factor in self.factors
             ]
@@ -119,15 +127,15 @@ class _Schedule:
                     index[axis] = e.index(as_expr(value), extent)
         return replace(factor, index=tuple(index))
 
-    def _with_lanes_last(self, plan: CpuKernelList, factor: Factor) -> Factor:
+    def _with_lanes_last(self, kernels: KernelList[Machine], factor: Factor) -> Factor:
         """Lay weights out so that vectors of them are contiguous."""
         if not (self.lane and factor.uses(self.lane) and weights_under(factor.tensor)):
             return factor
         axes = [a for a in (*self.source.axes, *self.source.inner_axes) if factor.uses(a)]
         axes.sort(key=lambda axis: axis == self.lane)
-        if not proves_at_most(product(extents(axes)), factor.tensor.type.size):
+        if not proves_at_most(size_of(axes), factor.tensor.type.size):
             return factor
 
         weights = rearranged(factor, axes)
-        materialise(plan, weights)
+        materialise(kernels, weights)
         return Factor(weights, tuple(axis.dim for axis in axes), zero=factor.zero)

@@ -12,13 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Weights, as_accumulation, extents, weights_under
-from byoc.lowering.cpu.epilogue import Epilogue
+from byoc.lowering.analysis.tensor_graph import (
+    Weights,
+    as_accumulation,
+    extents,
+    size_of,
+    weights_under,
+)
+from byoc.lowering.cpu.accumulations import Epilogue, channels_last, rearranged
 from byoc.lowering.cpu.gemm import MatrixProduct, lower_product
-from byoc.lowering.cpu.machine import CpuKernelList
-from byoc.lowering.cpu.operands import channels_last, rearranged
+from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import scalar_nest, vector_loop
+from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import row_major
 from core_ir.compute import Placeholder, Tensor, compute, reduce
 from core_ir.dim import Dim, Symbol, ceil_div, product, stride
@@ -80,7 +86,7 @@ def as_winograd(parts: MatrixProduct) -> Convolution | None:
     if not (slides and is_plain and len(sizes) == 4 and weights_under(parts.right.tensor)):
         return None
     height, width, channels, filters = sizes
-    batch = product(extents(parts.row_axes[:-2]))
+    batch = size_of(parts.row_axes[:-2])
     images = batch if isinstance(batch, int) else 1
 
     def cost(side: int) -> int:
@@ -95,10 +101,10 @@ def as_winograd(parts: MatrixProduct) -> Convolution | None:
     )
 
 
-def lower_winograd(plan: CpuKernelList, group: FusionGroup, conv: Convolution) -> None:
+def lower_winograd(kernels: KernelList[Machine], group: FusionGroup, conv: Convolution) -> None:
     for_image, for_filter, for_result = _matrices(conv.side)
-    patches = _transform_image(plan, conv, for_image)
-    filters = _transform_filters(plan, conv, for_filter)
+    patches = _transform_image(kernels, conv, for_image)
+    filters = _transform_filters(kernels, conv, for_filter)
     points, channels, columns = filters.shape
     sums = compute(
         (points, patches.shape[0], columns),
@@ -110,9 +116,11 @@ def lower_winograd(plan: CpuKernelList, group: FusionGroup, conv: Convolution) -
     assert source is not None
     products = FusionGroup([sums], source)
     lower_product(
-        plan, products, MatrixProduct(source, source.factors[0], source.factors[1], sums.axes[-1])
+        kernels,
+        products,
+        MatrixProduct(source, source.factors[0], source.factors[1], sums.axes[-1]),
     )
-    _transform_sums(plan, group, conv, sums, for_result)
+    _transform_sums(kernels, group, conv, sums, for_result)
 
 
 def _matrices(side: int) -> tuple[Array, Array, Array]:
@@ -128,7 +136,7 @@ def _matrices(side: int) -> tuple[Array, Array, Array]:
     return for_image, powers(_TAPS) / np.array([*scales, 1])[:, None], powers(side).T
 
 
-def _transform_filters(plan: CpuKernelList, conv: Convolution, matrix: Array) -> Tensor:
+def _transform_filters(kernels: KernelList[Machine], conv: Convolution, matrix: Array) -> Tensor:
     weights = weights_under(conv.parts.right.tensor)
     assert weights is not None
     filters = rearranged(conv.parts.right, [*conv.taps, conv.channel, conv.parts.column])
@@ -140,67 +148,67 @@ def _transform_filters(plan: CpuKernelList, conv: Convolution, matrix: Array) ->
     return Weights(made.type, made)
 
 
-def _transform_image(plan: CpuKernelList, conv: Convolution, matrix: Array) -> Tensor:
-    image = channels_last(plan, conv.parts.left, conv.channel)
-    (channels,) = extents([conv.channel])
+def _transform_image(kernels: KernelList[Machine], conv: Convolution, matrix: Array) -> Tensor:
+    image = channels_last(kernels, conv.parts.left, conv.channel)
+    channels = size_of([conv.channel])
     # The spare point keeps the rows of a matrix product from sharing a cache set.
     patches = Placeholder(
         TensorType(DType.FLOAT32, (product(conv.grid), conv.span**2 + 1, channels))
     )
-    output = plan.storage.place(patches, row_major(patches))
+    output = kernels.storage.place(patches, row_major(patches))
     axes, span = (*conv.taps, conv.channel), range(conv.span)
-    with plan.kernel(output) as e:
-        for tile, corner, channel in _tiles(e, plan, conv, channels):
+    with kernels.kernel(output) as e:
+        for tile, corner, channel in _tiles(e, kernels, conv, channels):
             at = [
                 [corner | dict(zip(axes, (down, across, channel), strict=True)) for across in span]
                 for down in span
             ]
             patch = [[e.read(image.tensor, image.at(p), outside=0) for p in row] for row in at]
-            for down, across, value in _sandwich(e, matrix, patch):
+            for down, across, value in _transform_patch(e, matrix, patch):
                 e.store(output, (tile, down * conv.span + across, channel), value)
-    plan.storage.record(patches, output)
+    kernels.storage.record(patches, output)
     return patches
 
 
 def _transform_sums(
-    plan: CpuKernelList, group: FusionGroup, conv: Convolution, sums: Tensor, matrix: Array
+    kernels: KernelList[Machine], group: FusionGroup, conv: Convolution, sums: Tensor, matrix: Array
 ) -> None:
     column, spatial = conv.parts.column, conv.parts.row_axes[-2:]
-    epilogue = Epilogue(plan, group, conv.parts.source, column)
-    with plan.kernel(epilogue.output, writes_once=True) as e:
-        for tile, corner, channel in _tiles(e, plan, conv, sums.shape[-1]):
+    epilogue = Epilogue(kernels, group, conv.parts.source, column)
+    with kernels.kernel(epilogue.output, writes_once=True) as e:
+        for tile, corner, channel in _tiles(e, kernels, conv, sums.shape[-1]):
             points = [e.element(sums, (point, tile, channel)) for point in range(conv.span**2)]
             patch = [points[n : n + conv.span] for n in range(0, len(points), conv.span)]
-            for *steps, value in _sandwich(e, matrix, patch):
+            for *steps, value in _transform_patch(e, matrix, patch):
                 at = {axis: corner[axis] + n for axis, n in zip(spatial, steps, strict=True)}
                 with e.when(e.within(list(zip(at.values(), extents(spatial), strict=True)))):
                     epilogue.finish(e, corner | at | {column: channel}, value)
-    plan.storage.record(group.root, epilogue.output)
+    kernels.storage.record(group.root, epilogue.output)
 
 
 def _tiles(
-    e: Emitter, plan: CpuKernelList, conv: Convolution, channels: Dim
+    e: Emitter, kernels: KernelList[Machine], conv: Convolution, channels: Dim
 ) -> Iterator[tuple[Dim, dict[Symbol, Dim], Dim]]:
     """Loop over tiles and vectors of channels. Yields a tile's number and its first result too."""
     for index in scalar_nest(e, conv.grid, is_parallel=True):
         *batch, down, across = index
         first = (*batch, down * conv.side, across * conv.side)
         corner = dict(zip(conv.parts.row_axes, first, strict=True))
-        for channel in vector_loop(e, channels, plan.machine.lanes(DType.FLOAT32)):
+        for channel in vector_loop(e, channels, kernels.machine.lanes(DType.FLOAT32)):
             yield flatten(index, conv.grid), corner, channel
 
 
-def _sandwich(
+def _transform_patch(
     e: Emitter, matrix: Array, patch: Sequence[Sequence[Expr]]
 ) -> Iterator[tuple[int, int, Expr]]:
     """The elements of `matrix @ patch @ matrix.T`, with their rows and columns."""
-    columns = [_times(e, matrix, column) for column in zip(*patch, strict=True)]
+    columns = [_matrix_times(e, matrix, column) for column in zip(*patch, strict=True)]
     for down, row in enumerate(zip(*columns, strict=True)):
-        for across, value in enumerate(_times(e, matrix, row)):
+        for across, value in enumerate(_matrix_times(e, matrix, row)):
             yield down, across, value
 
 
-def _times(e: Emitter, matrix: Array, vector: Sequence[Expr]) -> list[Expr]:
+def _matrix_times(e: Emitter, matrix: Array, vector: Sequence[Expr]) -> list[Expr]:
     """A constant matrix times a vector. Rows for opposite points differ only in the signs of their
     odd terms, so even and odd terms are summed apart, and shared."""
     results = []

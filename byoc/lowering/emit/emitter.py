@@ -11,7 +11,7 @@ from functools import reduce
 from operator import and_
 
 from byoc.generated import Argument
-from byoc.lowering.analysis.tensor_graph import Weights, used
+from byoc.lowering.analysis.tensor_graph import Weights, symbols_used
 from byoc.lowering.emit.storage import BufferLayout, Storage, through_view
 from core_ir.compute import Checked, Computed, Read, Reduce, Tensor
 from core_ir.dim import (
@@ -86,15 +86,15 @@ class Emitter(LoopBuilder):
         limits = [(i, tensor.shape[axis]) for axis, i in enumerate(index) if axis not in safe]
         if any(proves_at_most(i, -1) or proves_at_most(dim, i) for i, dim in limits):
             return fill
-        stored, offset = self.storage.locate(tensor, index)
+        layout, offset = self.storage.locate(tensor, index)
         if stride(offset, self._lane) != 1 and self._varies(*index):
             return self._by_lane(
                 lambda at: self.read(tensor, tuple(substitute(i, at) for i in index), outside, safe)
             )
         if (inside := self.within(limits)) is None:
-            return self.load(stored, offset)
+            return self.load(layout, offset)
         inside = self.let(inside)
-        value = self.load(stored, offset, inside)
+        value = self.load(layout, offset, inside)
         return value if outside == 0 else select(inside, value, fill)
 
     def within(self, limits: Sequence[tuple[Dim, Dim]]) -> Expr | None:
@@ -103,9 +103,9 @@ class Emitter(LoopBuilder):
         tests += [self._integer(i - n) < 0 for i, n in limits if not proves_at_most(i + 1, n)]
         return reduce(and_, tests) if tests else None
 
-    def load(self, stored: BufferLayout, offset: Dim, mask: Expr | None = None) -> Expr:
-        self.accesses.append((stored, offset))
-        buffer, step = self.buffer(stored), stride(offset, self._lane)
+    def load(self, layout: BufferLayout, offset: Dim, mask: Expr | None = None) -> Expr:
+        self.accesses.append((layout, offset))
+        buffer, step = self.buffer(layout), stride(offset, self._lane)
         if step == 0:
             return Load(buffer.dtype, buffer, offset, mask)
         if step != 1:
@@ -114,8 +114,8 @@ class Emitter(LoopBuilder):
             mask = live if mask is None else live & mask
         return Load(buffer.dtype, buffer, self._in_lane(offset, 0), mask, lanes=self.width)
 
-    def store(self, stored: BufferLayout, index: Shape, value: Expr) -> None:
-        buffer, offset = self.buffer(stored), stored.offset(index)
+    def store(self, layout: BufferLayout, index: Shape, value: Expr) -> None:
+        buffer, offset = self.buffer(layout), layout.offset(index)
         recent, self._accesses_stored = self.accesses[self._accesses_stored :], len(self.accesses)
         self.read_elsewhere.update(read.argument for read, at in recent if at != offset)
         value = splat(value, self.width)
@@ -127,17 +127,17 @@ class Emitter(LoopBuilder):
             with self.when(self.within([(lane, self._active)])):
                 self.emit(Store(buffer, self._in_lane(offset, lane), shuffle((value,), (lane,))))
 
-    def buffer(self, stored: BufferLayout) -> Buffer:
-        fresh = Buffer(f"b{len(self.buffers)}", stored.type.dtype)
-        return self._allocated.get(stored.argument) or self.buffers.setdefault(
-            stored.argument, fresh
+    def buffer(self, layout: BufferLayout) -> Buffer:
+        fresh = Buffer(f"b{len(self.buffers)}", layout.type.dtype)
+        return self._allocated.get(layout.argument) or self.buffers.setdefault(
+            layout.argument, fresh
         )
 
-    def allocate(self, stored: BufferLayout) -> None:
+    def allocate(self, layout: BufferLayout) -> None:
         """Put it on the stack until this block ends, rather than among the kernel's arguments."""
-        buffer = Buffer(f"local{len(self._allocated)}", stored.type.dtype)
-        self._allocated[stored.argument] = buffer
-        self.emit(Allocate(buffer, bounds(stored.type.size)[1]))
+        buffer = Buffer(f"local{len(self._allocated)}", layout.type.dtype)
+        self._allocated[layout.argument] = buffer
+        self.emit(Allocate(buffer, bounds(layout.type.size)[1]))
 
     def live_lanes(self) -> Expr | None:
         """Which lanes count, or None if all do."""
@@ -168,8 +168,8 @@ class Emitter(LoopBuilder):
         if isinstance(tensor, Weights) and tensor.type.size == 1:
             self.storage.baked.add(tensor.constant.name)
             return as_expr(tensor.constant.data.item(), tensor.dtype)
-        if stored := self.storage.find(tensor):
-            return self.load(stored, stored.offset(index))
+        if layout := self.storage.find(tensor):
+            return self.load(layout, layout.offset(index))
         if isinstance(tensor, Computed):
             return self._evaluate(tensor.body, dict(zip(tensor.axes, index, strict=True)), {})
         return self.element(*through_view(tensor, index))
@@ -229,7 +229,7 @@ class Emitter(LoopBuilder):
         return any(self._depends_on_lane(part, at) for part in parts)
 
     def _depends_on_lane(self, expr: Expr, at: Position) -> bool:
-        return self._varies(*(at.get(axis, 0) for axis in used(expr)))
+        return self._varies(*(at.get(axis, 0) for axis in symbols_used(expr)))
 
     def _varies(self, *dims: Dim) -> bool:
         return self._lane in symbols(*dims)

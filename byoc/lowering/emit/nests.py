@@ -4,13 +4,28 @@ These generators emit a loop and yield its index for the caller to fill the body
 for each further copy of the body that the nest needs, such as the one for a partial vector.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 
-from byoc.lowering.emit.emitter import Emitter
-from core_ir.dim import Dim, Symbol, bounds, ceil_div, product, proves_at_most, stride
-from core_ir.expr import as_expr
-from core_ir.shapes import unflatten
+from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.tensor_graph import extents, reduced_axes
+from byoc.lowering.emit.emitter import Emitter, Position
+from byoc.lowering.emit.storage import BufferLayout, Order, Storage, row_major
+from core_ir.compute import Tensor, index_over
+from core_ir.dim import (
+    Dim,
+    Symbol,
+    bounds,
+    ceil_div,
+    minimum,
+    product,
+    proves_at_most,
+    stride,
+    substitute,
+)
+from core_ir.expr import Expr, as_expr
+from core_ir.shapes import broadcast_index, unflatten
 from core_ir.types import Shape
 
 ENOUGH_TASKS = 16
@@ -67,6 +82,11 @@ def vector_nest(
                 yield (*rows, *unflatten(extent - rest + lane, inner))
 
 
+def point_at(axes: Sequence[Symbol], position: Dim) -> dict[Symbol, Dim]:
+    """The value of each axis at a row-major position among them."""
+    return dict(zip(axes, unflatten(position, extents(axes)), strict=True))
+
+
 def contiguous_run(axes: Sequence[Symbol], offsets: Sequence[Dim]) -> int:
     """How many of the last axes every offset walks as if they were one."""
     run = min(1, len(axes))
@@ -91,3 +111,62 @@ def memory_order(axes: Sequence[Symbol], offset: Dim) -> list[Symbol]:
 
 def _is_enough(tasks: Dim) -> bool:
     return proves_at_most(8 * ENOUGH_TASKS, tasks)
+
+
+def tile_start(e: Emitter, tile: Dim, side: int, size: Dim) -> Dim:
+    """The last tile overlaps the one before it rather than be shorter."""
+    if size % side == 0:
+        return tile * side
+    return e.index(as_expr(minimum(tile * side, size - side)), size - side + 1)
+
+
+@dataclass(frozen=True)
+class IterationSpace:
+    """A group's iteration space, and the memory that one of its points reads."""
+
+    axes: tuple[Symbol, ...]
+    accesses: Sequence[tuple[BufferLayout, Dim]]
+
+    @classmethod
+    def of(cls, storage: Storage, group: FusionGroup) -> "IterationSpace":
+        shape = group.rows.shape if group.rows else group.root.shape
+        axes = tuple(Symbol(f"axis{n}", extent) for n, extent in enumerate(shape))
+        index = index_over(axes)
+        reductions = [member for member in group.members if reduced_axes(member)]
+        probe = Emitter(storage)
+        with probe.given({r: constantly(as_expr(0, r.dtype)) for r in reductions}):
+            for tensor in (*(r.sources[0] for r in reductions), group.root):
+                probe.element(tensor, broadcast_index(index, tensor.shape))
+        return cls(axes, probe.accesses)
+
+    @property
+    def index(self) -> Shape:
+        return index_over(self.axes)
+
+    def index_in(self, tensor: Tensor, point: Position) -> Shape:
+        """The index at a point of a tensor that broadcasts to this space."""
+        return tuple(substitute(i, point) for i in broadcast_index(self.index, tensor.shape))
+
+    @property
+    def input_offset(self) -> Dim:
+        """Where the largest input is read."""
+        sized = [(bounds(layout.type.size)[1], offset) for layout, offset in self.accesses]
+        return max(sized, key=lambda access: access[0], default=(0, 0))[1]
+
+    @property
+    def input_axes(self) -> list[Symbol]:
+        """The axes that vary, as they lie in the largest input."""
+        return memory_order([axis for axis in self.axes if axis.extent != 1], self.input_offset)
+
+    @property
+    def input_order(self) -> Order:
+        fixed = [axis for axis in self.axes if axis.extent == 1]
+        return tuple(self.axes.index(axis) for axis in (*fixed, *self.input_axes))
+
+
+def natural_order(storage: Storage, root: Tensor, space: IterationSpace) -> Order:
+    return row_major(root) if root in storage.results else space.input_order
+
+
+def constantly(value: Expr) -> Callable[[], Expr]:
+    return lambda: value

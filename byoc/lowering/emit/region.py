@@ -1,28 +1,84 @@
 """From a region of the graph IR to kernels in the loop IR."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from byoc.generated import Argument, NamedConstant, Result
+from byoc.generated import Argument, KernelCall, NamedConstant, Result
 from byoc.lowering.analysis.fusion import FusionGroup, fuse
-from byoc.lowering.analysis.tensor_graph import (
-    Rewrite,
-    TensorGraph,
-    is_view,
-    tensor_graph,
-)
-from byoc.lowering.emit.kernel_list import BoundKernel, KernelList
-from byoc.lowering.emit.space import IterationSpace, natural_order
+from byoc.lowering.analysis.tensor_graph import Rewrite, TensorGraph, is_view, tensor_graph
+from byoc.lowering.emit.emitter import Emitter
+from byoc.lowering.emit.nests import IterationSpace, natural_order
 from byoc.lowering.emit.storage import BufferLayout, Storage, row_major
 from byoc.support.progress import track
-from core_ir.compute import Joined, Placeholder, Reshaped, Tensor
+from core_ir.compute import Joined, Placeholder, Procedure, Reshaped, Tensor
 from core_ir.dim import Dim, bounds
+from core_ir.expr import Expr
 from core_ir.graph import Function, Origin
+from core_ir.loops.analysis import sizes_in
+from core_ir.loops.ir import Kernel
 from core_ir.traversal import post_order
-from core_ir.types import Array
+from core_ir.types import Array, Shape
 
-_P = TypeVar("_P", bound=KernelList)
+M = TypeVar("M")
+"""What describes the machine: a CPU's `Machine`, or a GPU's `Geometry`."""
+
+
+@dataclass(frozen=True, eq=False)
+class BoundKernel:
+    """A kernel and what it is called on. Its first argument is the one that it writes."""
+
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+    origins: tuple[Origin, ...]
+    is_copy: bool = False
+    """Whether it only copies the bytes of a parameter to a result."""
+
+    def call(self, symbol: str) -> KernelCall:
+        kernel = self.kernel
+        return KernelCall(
+            symbol,
+            self.arguments,
+            dims=tuple(size.dim for size in kernel.sizes),
+            origins=self.origins,
+            in_place=tuple(
+                (0, n) for n, b in enumerate(kernel.buffers) if n and b in kernel.overlapping
+            ),
+            copies=(0, 1) if self.is_copy else None,
+        )
+
+
+class KernelList(Generic[M]):
+    """The kernels of a region so far, and the machine that they are for. Schedules add to it."""
+
+    def __init__(self, storage: Storage, machine: M) -> None:
+        self.storage, self.machine = storage, machine
+        self.steps: list[BoundKernel] = []
+        self.origins: tuple[Origin, ...] = ()
+
+    @contextmanager
+    def kernel(self, output: BufferLayout, *, writes_once: bool = False) -> Iterator[Emitter]:
+        """If it writes each element of the output exactly once, it may be able to work in place."""
+        e = Emitter(self.storage)
+        written = e.buffer(output)
+        yield e
+        spent = [e.buffers[argument] for argument in _overwritable(e, output) if writes_once]
+        overlapping = frozenset([written, *spent] if spent else [])
+        kernel = Kernel(tuple(e.buffers.values()), sizes_in(e.body), e.body, overlapping)
+        self.steps.append(BoundKernel(kernel, tuple(e.buffers), self.origins))
+
+
+def _overwritable(e: Emitter, output: BufferLayout) -> set[Argument]:
+    """The inputs of which each element is read only for the result that would replace it."""
+    size = (output.type.nbytes, output.type.dtype.itemsize)
+    return {
+        read.argument
+        for read, _ in e.accesses
+        if (read.type.nbytes, read.type.dtype.itemsize) == size
+        and read.argument not in e.read_elsewhere
+        and not isinstance(read.argument, NamedConstant)
+    }
 
 
 @dataclass(frozen=True)
@@ -34,9 +90,9 @@ class LoweredRegion:
 
 def schedule_region(
     region: Function,
-    new_plan: Callable[[Storage], _P],
-    lower_group: Callable[[_P, FusionGroup], None],
-    copy: Callable[[_P, Tensor, BufferLayout], None],
+    machine: M,
+    lower_group: Callable[[KernelList[M], FusionGroup], None],
+    copy: Callable[[KernelList[M], Tensor, BufferLayout], None],
     rewrite: Rewrite | None = None,
     make_groups: Callable[[Sequence[Tensor]], list[FusionGroup]] = fuse,
 ) -> LoweredRegion:
@@ -45,22 +101,22 @@ def schedule_region(
     # A result has the bytes of what it was reshaped from, so that can be written in its place.
     bases = [result.source if isinstance(result, Reshaped) else result for result in graph.results]
     computed = {base: n for n, base in enumerate(bases) if not isinstance(base, Placeholder)}
-    plan = new_plan(Storage(graph.params, computed))
+    kernels = KernelList(Storage(graph.params, computed), machine)
     for group in track(make_groups(list(computed)), "Scheduling kernels"):
-        plan.origins = _origins(graph, group)
-        lower_group(plan, group)
+        kernels.origins = _origins(graph, group)
+        lower_group(kernels, group)
     for position, base in enumerate(bases):
-        stored = plan.storage.find(base)
-        if stored is None or stored.argument != Result(position):
-            plan.origins = region.producers[region.results[position]].origins
-            copy(plan, base, BufferLayout(Result(position), base.type, row_major(base)))
+        layout = kernels.storage.find(base)
+        if layout is None or layout.argument != Result(position):
+            kernels.origins = region.producers[region.results[position]].origins
+            copy(kernels, base, BufferLayout(Result(position), base.type, row_major(base)))
             if base in graph.params and base.type.size != 0:
-                plan.steps[-1] = replace(plan.steps[-1], is_copy=True)
+                kernels.steps[-1] = replace(kernels.steps[-1], is_copy=True)
 
-    steps = _live(plan.steps)
+    steps = _without_dead_kernels(kernels.steps)
     names = [a.name for step in steps for a in step.arguments if isinstance(a, NamedConstant)]
-    constants = {name: plan.storage.constants[name] for name in names}
-    return LoweredRegion(steps, constants, frozenset(plan.storage.baked))
+    constants = {name: kernels.storage.constants[name] for name in names}
+    return LoweredRegion(steps, constants, frozenset(kernels.storage.baked))
 
 
 def _origins(graph: TensorGraph, group: FusionGroup) -> tuple[Origin, ...]:
@@ -74,7 +130,7 @@ def _origins(graph: TensorGraph, group: FusionGroup) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for t in tensors for origin in graph.origins[t]))
 
 
-def _live(steps: Sequence[BoundKernel]) -> tuple[BoundKernel, ...]:
+def _without_dead_kernels(steps: Sequence[BoundKernel]) -> tuple[BoundKernel, ...]:
     """Drop the kernels whose results were wanted only by weights that are now precomputed."""
     needed: set[Argument] = set()
     kept = []
@@ -85,14 +141,42 @@ def _live(steps: Sequence[BoundKernel]) -> tuple[BoundKernel, ...]:
     return tuple(reversed(kept))
 
 
-def lower_joined(plan: KernelList, joined: Joined, copy: Callable[..., None]) -> None:
+def lower_joined(kernels: KernelList[M], joined: Joined, copy: Callable[..., None]) -> None:
     """`copy` is the schedule's `copy_into`."""
     largest = max(joined.parts, key=lambda part: bounds(part.type.size)[1])
-    output = plan.storage.place(
-        joined, natural_order(plan, joined, IterationSpace.of(plan, FusionGroup([largest])))
-    )
+    space = IterationSpace.of(kernels.storage, FusionGroup([largest]))
+    output = kernels.storage.place(joined, natural_order(kernels.storage, joined, space))
     start: list[Dim] = [0] * joined.rank
     for part in joined.parts:
-        copy(plan, part, output, tuple(start))
+        copy(kernels, part, output, tuple(start))
         start[joined.axis] += part.shape[joined.axis]
-    plan.storage.record(joined, output)
+    kernels.storage.record(joined, output)
+
+
+def lower_procedure(kernels: KernelList[M], procedure: Procedure) -> None:
+    layout = kernels.storage.place(procedure, row_major(procedure))
+    with kernels.kernel(layout) as e:
+        procedure.write(e, _Output(e, layout), *(_Operand(e, x) for x in procedure.operands))
+    kernels.storage.record(procedure, layout)
+
+
+@dataclass(frozen=True)
+class _Operand:
+    emitter: Emitter
+    tensor: Tensor
+
+    def load(self, index: Shape) -> Expr:
+        return self.emitter.element(self.tensor, index)
+
+
+@dataclass(frozen=True)
+class _Output:
+    emitter: Emitter
+    layout: BufferLayout
+
+    def load(self, index: Shape) -> Expr:
+        """The element as it is here, whatever is stored later."""
+        return self.emitter.let(self.emitter.load(self.layout, self.layout.offset(index)))
+
+    def store(self, index: Shape, value: Expr) -> None:
+        self.emitter.store(self.layout, index, value)

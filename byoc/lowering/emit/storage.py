@@ -56,22 +56,22 @@ class Storage:
         self.constants: dict[str, Array] = {}
         self.baked: set[str] = set()
         self.precomputed: list[Precomputed] = []
-        self._stored = {
+        self._layouts = {
             param: BufferLayout(Param(position), param.type, row_major(param))
             for position, param in enumerate(params)
         }
 
     def find(self, tensor: Tensor) -> BufferLayout | None:
-        if isinstance(tensor, Weights) and tensor not in self._stored:
+        if isinstance(tensor, Weights) and tensor not in self._layouts:
             argument = self._named(tensor.constant.name, tensor.constant.data)
             self.record(tensor, BufferLayout(argument, tensor.type, row_major(tensor)))
-        return self._stored.get(tensor)
+        return self._layouts.get(tensor)
 
     def locate(self, tensor: Tensor, index: Shape) -> tuple[BufferLayout, Dim]:
         """Follow views down to memory."""
-        while (stored := self.find(tensor)) is None:
+        while (layout := self.find(tensor)) is None:
             tensor, index = through_view(tensor, index)
-        return stored, stored.offset(index)
+        return layout, layout.offset(index)
 
     def place(self, tensor: Tensor, order: Order) -> BufferLayout:
         """Find memory for a kernel's root: the region's own result, if the order suits it."""
@@ -81,12 +81,12 @@ class Storage:
             argument = Result(self.results[tensor])
         return BufferLayout(argument, tensor.type, order)
 
-    def record(self, tensor: Tensor, stored: BufferLayout) -> None:
+    def record(self, tensor: Tensor, layout: BufferLayout) -> None:
         """From now on, read `tensor` from memory."""
-        self._stored[tensor] = stored
+        self._layouts[tensor] = layout
 
     def forget(self, tensor: Tensor) -> None:
-        del self._stored[tensor]
+        del self._layouts[tensor]
 
     def precompute(self, tensor: Tensor, weights: Weights) -> None:
         """Make `tensor`, which depends on `weights` alone, a constant of its own."""

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from byoc.generated import Result
 from byoc.lowering.analysis.fusion import FusionGroup
 from byoc.lowering.analysis.tensor_graph import permutation, tensor_graph
-from byoc.lowering.emit.kernel_list import BoundKernel, KernelList
-from byoc.lowering.emit.procedures import lower_procedure
-from byoc.lowering.emit.region import lower_joined, schedule_region
-from byoc.lowering.emit.space import IterationSpace, natural_order
+from byoc.lowering.emit.nests import IterationSpace, natural_order
+from byoc.lowering.emit.region import (
+    BoundKernel,
+    KernelList,
+    lower_joined,
+    lower_procedure,
+    schedule_region,
+)
 from byoc.lowering.emit.storage import BufferLayout, row_major
 from byoc.lowering.gpu.schedules import add_kernel, copy_into, space_of
-from core_ir.compute import Joined
+from core_ir.compute import Joined, Procedure
 from core_ir.graph import Constant, Function, Node
 from core_ir.loops.device import Geometry, to_host_and_device
 from core_ir.loops.ir import Kernel, Launch
-from core_ir.procedure import Procedure
 from core_ir.types import Array
 
 
@@ -38,7 +41,7 @@ class DeviceRegion:
 
 def lower_for_device(region: Function, geometry: Geometry) -> DeviceRegion:
     """Fuse, schedule and split a region whose ops have definitions, none of them sequential."""
-    lowered = schedule_region(region, KernelList, _lower_group, copy_into)
+    lowered = schedule_region(region, geometry, _lower_group, copy_into)
     steps = {f"{region.name}_{n}": step for n, step in enumerate(lowered.steps)}
     modules = to_host_and_device({name: step.kernel for name, step in steps.items()}, geometry)
     launched = tuple(
@@ -59,22 +62,24 @@ def why_sequential(node: Node) -> str | None:
     return None
 
 
-def _lower_group(plan: KernelList, group: FusionGroup) -> None:
+def _lower_group(kernels: KernelList[Geometry], group: FusionGroup) -> None:
     root = group.root
     if isinstance(root, Procedure):
-        lower_procedure(plan, root)
+        lower_procedure(kernels, root)
     elif isinstance(root, Joined):
-        lower_joined(plan, root, copy_into)
-    elif plan.storage.find(root) is None:
-        space = space_of(plan, group)
-        output = _place(plan, group, space)
-        add_kernel(plan, group, space, output)
-        plan.storage.record(root, output)
+        lower_joined(kernels, root, copy_into)
+    elif kernels.storage.find(root) is None:
+        space = space_of(kernels, group)
+        output = _place(kernels, group, space)
+        add_kernel(kernels, group, space, output)
+        kernels.storage.record(root, output)
 
 
-def _place(plan: KernelList, group: FusionGroup, space: IterationSpace) -> BufferLayout:
+def _place(
+    kernels: KernelList[Geometry], group: FusionGroup, space: IterationSpace
+) -> BufferLayout:
     """A root lies as its main input does, or straight in the result that transposes it."""
-    root, storage = group.root, plan.storage
+    root, storage = group.root, kernels.storage
     if group.wanted_order:
         for view, position in storage.results.items():
             if view.sources == (root,) and permutation(view) and view.type.size == root.type.size:
@@ -82,4 +87,4 @@ def _place(plan: KernelList, group: FusionGroup, space: IterationSpace) -> Buffe
                 return BufferLayout(Result(position), root.type, group.wanted_order)
     if group.accumulation and len(group.accumulation.factors) > 1:
         return storage.place(root, group.wanted_order or row_major(root))
-    return storage.place(root, group.wanted_order or natural_order(plan, root, space))
+    return storage.place(root, group.wanted_order or natural_order(kernels.storage, root, space))

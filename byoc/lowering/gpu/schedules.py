@@ -9,27 +9,17 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import extents, reduced_axes
+from byoc.lowering.analysis.tensor_graph import extents, reduced_axes, size_of
 from byoc.lowering.emit.emitter import Emitter, Position
-from byoc.lowering.emit.kernel_list import KernelList
-from byoc.lowering.emit.nests import contiguous_run
-from byoc.lowering.emit.space import IterationSpace, constantly
+from byoc.lowering.emit.nests import IterationSpace, constantly, contiguous_run, point_at
+from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout
 from core_ir.compute import Computed, Reduce, Tensor
-from core_ir.dim import (
-    Dim,
-    Symbol,
-    bounds,
-    ceil_div,
-    product,
-    proves_at_most,
-    stride,
-    substitute,
-    symbols,
-)
+from core_ir.dim import Dim, Symbol, bounds, ceil_div, product, proves_at_most, stride, symbols
 from core_ir.expr import Expr, apply, as_expr, identity_of
+from core_ir.loops.device import Geometry
 from core_ir.loops.ir import Allocate, Buffer, Combine, Load, Store
-from core_ir.shapes import broadcast_index, unflatten
+from core_ir.shapes import unflatten
 from core_ir.types import Shape
 
 TILE = 32
@@ -39,19 +29,19 @@ SHORTEST_SHARED = 16
 _Axes = Sequence[Symbol]
 
 
-def space_of(plan: KernelList, group: FusionGroup) -> IterationSpace:
+def space_of(kernels: KernelList[Geometry], group: FusionGroup) -> IterationSpace:
     """A table or a window is the main input, even if a list of indices may be larger."""
-    space = IterationSpace.of(plan, group)
+    space = IterationSpace.of(kernels.storage, group)
     indirect = [
-        (stored, offset)
-        for stored, offset in space.accesses
+        (layout, offset)
+        for layout, offset in space.accesses
         if any(s.extent is not None and s not in space.axes for s in symbols(offset))
     ]
     return replace(space, accesses=indirect or space.accesses)
 
 
 def add_kernel(
-    plan: KernelList,
+    kernels: KernelList[Geometry],
     group: FusionGroup,
     space: IterationSpace,
     output: BufferLayout,
@@ -62,7 +52,7 @@ def add_kernel(
         return
     axes = [space.axes[axis] for axis in output.order if space.axes[axis].extent != 1]
     sides = None if group.rows or group.accumulation else _transposed(space, axes, output)
-    with plan.kernel(output, writes_once=not (start or sides or group.rows)) as e:
+    with kernels.kernel(output, writes_once=not (start or sides or group.rows)) as e:
         kernel = _GridKernel(e, group, space, output, start or (0,) * group.root.rank)
         if group.rows:
             kernel.by_row([space.axes[axis] for axis in group.rows.axes])
@@ -73,10 +63,10 @@ def add_kernel(
 
 
 def copy_into(
-    plan: KernelList, tensor: Tensor, output: BufferLayout, start: Shape | None = None
+    kernels: KernelList[Geometry], tensor: Tensor, output: BufferLayout, start: Shape | None = None
 ) -> None:
     group = FusionGroup([tensor])
-    add_kernel(plan, group, space_of(plan, group), output, start)
+    add_kernel(kernels, group, space_of(kernels, group), output, start)
 
 
 def _transposed(
@@ -107,15 +97,15 @@ class _GridKernel:
         """Turn tiles round in shared memory, so that both reads and writes are contiguous."""
         e, root = self.e, self.group.root
         others = [axis for axis in axes if axis not in (*read, *written)]
-        counts = (*extents(others), ceil_div(_size(read), TILE), ceil_div(_size(written), TILE))
+        counts = (*extents(others), ceil_div(size_of(read), TILE), ceil_div(size_of(written), TILE))
         tile = Buffer("tile", root.dtype)
         pitch = TILE + 1  # puts the elements of a column in different banks
 
         @contextmanager
         def cell(along_read: Dim, along_written: Dim) -> Iterator[tuple[Position, Dim]]:
             i, j = row * TILE + along_read, column * TILE + along_written
-            point = dict(zip(others, outer, strict=True)) | _at(read, i) | _at(written, j)
-            with e.when(e.within([(i, _size(read)), (j, _size(written))])):
+            point = dict(zip(others, outer, strict=True)) | point_at(read, i) | point_at(written, j)
+            with e.when(e.within([(i, size_of(read)), (j, size_of(written))])):
                 yield point, along_written * pitch + along_read
 
         with e.tasks(product(counts)) as task:
@@ -133,7 +123,7 @@ class _GridKernel:
         kept = [axis for axis in axes if axis not in reduced_over]
         along = [axis for axis in axes if axis in reduced_over]
         is_shared = _is_long(along) and (
-            axes[-1] in along or proves_at_most(_size(kept), _size(along))
+            axes[-1] in along or proves_at_most(size_of(kept), size_of(along))
         )
         loop = e.tasks if is_shared else e.loop
         known: dict[Tensor, Callable[[], Expr]] = {}
@@ -165,14 +155,11 @@ class _GridKernel:
         return e.let(total)
 
     def _element(self, tensor: Tensor, point: Position) -> Expr:
-        return self.e.element(tensor, self._index(tensor, point))
+        return self.e.element(tensor, self.space.index_in(tensor, point))
 
     def _store(self, point: Position, value: Expr) -> None:
-        index = zip(self.start, self._index(self.group.root, point), strict=True)
+        index = zip(self.start, self.space.index_in(self.group.root, point), strict=True)
         self.e.store(self.output, tuple(a + b for a, b in index), value)
-
-    def _index(self, tensor: Tensor, point: Position) -> Shape:
-        return tuple(substitute(i, point) for i in broadcast_index(self.space.index, tensor.shape))
 
 
 @contextmanager
@@ -180,17 +167,9 @@ def _visit(
     loop: Callable[[Dim], AbstractContextManager[Dim]], axes: _Axes
 ) -> Iterator[dict[Symbol, Dim]]:
     """One loop over all of `axes`."""
-    with loop(_size(axes)) as position:
-        yield _at(axes, position)
-
-
-def _at(axes: _Axes, position: Dim) -> dict[Symbol, Dim]:
-    return dict(zip(axes, unflatten(position, extents(axes)), strict=True))
-
-
-def _size(axes: _Axes) -> Dim:
-    return product(extents(axes))
+    with loop(size_of(axes)) as position:
+        yield point_at(axes, position)
 
 
 def _is_long(axes: _Axes) -> bool:
-    return bounds(_size(axes))[1] >= SHORTEST_SHARED
+    return bounds(size_of(axes))[1] >= SHORTEST_SHARED

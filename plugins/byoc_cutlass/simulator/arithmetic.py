@@ -6,9 +6,8 @@ are ever read. float16 is computed in float64 and rounded once.
 
 from collections.abc import Sequence
 
-from byoc_cutlass.simulator.assembler import Assembler, UnknownStatementError
+from byoc_cutlass.simulator.assembler import Assembler, Opcode, UnknownStatementError, bits_in, rule
 from byoc_cutlass.simulator.engine import SPACE_SHIFT, Rounding, Space
-from byoc_cutlass.simulator.opcodes import Opcode, bits_in, rule
 from byoc_cutlass.simulator.ptx import elements
 
 _SIGNLESS = {"add", "sub", "neg", "mul.lo", "mad.lo", "and", "or", "xor", "not", "shl", "bfi"}

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections import ChainMap
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,13 @@ from byoc_cutlass.simulator.engine import Flow, Rounding, Space
 
 _ADDRESS = re.compile(r"\[?([^+\]]+)(?:\+(-?\w+))?\]?")
 _LITERAL = re.compile(r"-?\d")
+_TYPE = re.compile(r"[bsuf](8|16|32|64)|f16x2|tf32|pred")
+_ROUNDINGS = {
+    "rn": Rounding.NEAREST,
+    "rz": Rounding.TO_ZERO,
+    "rm": Rounding.DOWN,
+    "rp": Rounding.UP,
+}
 
 
 class UnknownStatementError(Exception):
@@ -151,3 +159,51 @@ def _split(address: str) -> tuple[str, int]:
     if not (found := _ADDRESS.fullmatch(address)):
         raise UnknownStatementError
     return found[1], bits_of(found[2] or "0", "s64")
+
+
+class Opcode:
+    def __init__(self, text: str) -> None:
+        self.name, *parts = text.split(".")
+        self.types = [part for part in parts if _TYPE.fullmatch(part)]
+        self.modifiers = [part for part in parts if part not in self.types]
+
+    @property
+    def type(self) -> str:
+        if len(self.types) != 1:
+            raise UnknownStatementError
+        return self.types[0]
+
+    def take(self, *choices: str) -> str | None:
+        """The first modifier that is one of these."""
+        taken = next((each for each in self.modifiers if each in choices), None)
+        if taken is not None:
+            self.modifiers.remove(taken)
+        return taken
+
+    def need(self, *choices: str) -> str:
+        if (taken := self.take(*choices)) is None:
+            raise UnknownStatementError
+        return taken
+
+    def ignore(self, harmless: Container[str]) -> None:
+        self.modifiers = [each for each in self.modifiers if each not in harmless]
+
+    def rounding(self, suffix: str = "") -> Rounding | None:
+        taken = self.take(*(name + suffix for name in _ROUNDINGS))
+        return None if taken is None else _ROUNDINGS[taken[:2]]
+
+
+Rule = Callable[[Assembler, Opcode, list[str]], None]
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def bits_in(type_: str) -> int:
+    return 32 if type_ in ("pred", "f16x2", "tf32") else int(type_[1:])

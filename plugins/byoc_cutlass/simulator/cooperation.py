@@ -1,8 +1,15 @@
 """The rules for instructions that reach beyond a thread: memory, barriers and a warp's work."""
 
-from byoc_cutlass.simulator.assembler import Assembler, MicroOp, UnknownStatementError, bits_of
+from byoc_cutlass.simulator.assembler import (
+    Assembler,
+    MicroOp,
+    Opcode,
+    UnknownStatementError,
+    bits_in,
+    bits_of,
+    rule,
+)
 from byoc_cutlass.simulator.engine import Flow, Space
-from byoc_cutlass.simulator.opcodes import Opcode, bits_in, rule
 from byoc_cutlass.simulator.ptx import elements
 
 _CACHE_HINTS = {"nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B"}

@@ -6,6 +6,7 @@ forgets to wait, or reuses a buffer too early, fails here too.
 
 import ctypes
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +16,18 @@ import numpy as np
 
 from byoc_cutlass.driver import Driver, KernelLaunch, MemorySpan
 from byoc_cutlass.launches import DeviceKernel
-from byoc_cutlass.simulator import engine, limits
+from byoc_cutlass.simulator import engine
 from byoc_cutlass.simulator.translation import Translation, translate
 from core_ir.errors import ArtifactError, RunError
 from core_ir.types import Array
 from json_runtime.provisional import POISON, address_of
 
 _ALIGNMENT = 256
+DEFAULT_SHARED_BYTES = 48 * 1024
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
+"""For one block, once its function has asked for more than the default."""
+_THREADS = 1024
+_EXTENTS = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
 
 
 @dataclass
@@ -68,17 +74,17 @@ class SimulatedDriver(Driver):
         self._enqueue(partial(ctypes.memset, address, byte, nbytes), MemorySpan(address, nbytes))
 
     def load(self, kernel: DeviceKernel) -> _Function:
-        if kernel.arch not in limits.SHARED_BYTES:
-            known = ", ".join(limits.SHARED_BYTES)
+        if kernel.arch not in SHARED_BYTES:
+            known = ", ".join(SHARED_BYTES)
             raise ArtifactError(f"the simulator knows {known}, and the code is for {kernel.arch}")
         translation = translate(kernel.ptx, kernel.entry)
-        allowed = limits.DEFAULT_SHARED_BYTES - translation.static_shared_bytes
+        allowed = DEFAULT_SHARED_BYTES - translation.static_shared_bytes
         return _Function(translation, kernel.arch, allowed)
 
     def allow_shared_bytes(self, function: _Function, nbytes: int) -> None:
         total, limit = (
             function.kernel.static_shared_bytes + nbytes,
-            limits.SHARED_BYTES[function.arch],
+            SHARED_BYTES[function.arch],
         )
         if total > limit:
             raise RunError(
@@ -141,7 +147,7 @@ class SimulatedDriver(Driver):
 
 def _check(launch: KernelLaunch) -> None:
     kernel, allowed = launch.function.kernel, launch.function.allowed_shared_bytes
-    if excess := limits.excess(kernel, launch.grid, launch.block, launch.shared_bytes, allowed):
+    if excess := _broken_limit(kernel, launch.grid, launch.block, launch.shared_bytes, allowed):
         raise RunError(f"the launch of {kernel.entry} is beyond the limits: {excess}")
     taken = [place.stop - place.start for place in kernel.parameters]
     if (given := list(map(len, launch.arguments))) != taken:
@@ -168,3 +174,18 @@ def _execute(launch: KernelLaunch) -> None:
             f"the kernel {kernel.entry}, in thread {report.thread} of block {tuple(report.block)},"
             f" at `{kernel.statements[report.place]}`: {report.what.decode()}"
         )
+
+
+def _broken_limit(
+    kernel: Translation, grid: tuple[int, ...], block: tuple[int, ...], shared: int, allowed: int
+) -> str | None:
+    """The first limit that a launch with `shared` dynamic bytes breaks, if it breaks any."""
+    for name, extents in (("grid", grid), ("block", block)):
+        for axis, extent, limit in zip("xyz", extents, _EXTENTS[name], strict=True):
+            if not 1 <= extent <= limit:
+                return f"its {name} is {extent} long in {axis}, and must be from 1 to {limit}"
+    if (threads := math.prod(block)) > (limit := min(kernel.most_threads or _THREADS, _THREADS)):
+        return f"its block has {threads} threads, and the limit is {limit}"
+    if shared > allowed:
+        return f"it asks for {shared} bytes of dynamic shared memory, and is allowed {allowed}"
+    return None

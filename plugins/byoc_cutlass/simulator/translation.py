@@ -9,15 +9,17 @@ import numpy as np
 
 from byoc_cutlass.simulator import arithmetic, cooperation, engine, ptx  # noqa: F401 - their rules
 from byoc_cutlass.simulator.assembler import (
+    RULES,
     Address,
     Assembler,
     BranchTarget,
+    Opcode,
     UnknownStatementError,
     bits_of,
 )
 from byoc_cutlass.simulator.engine import Flow, Space
-from byoc_cutlass.simulator.opcodes import RULES, Opcode
 from core_ir.errors import ArtifactError, UnsupportedError
+from json_runtime.provisional import align_up
 
 _SPACES = {
     "global": Space.CONST,  # kernels only keep tables there
@@ -78,7 +80,7 @@ class _Translator:
             asm.register_count,
             [slice(at, at + p.nbytes) for at, p in zip(starts, kernel.parameters, strict=True)],
             bytes(self._constants),
-            _rounded_up(self._used[Space.LOCAL], 16),
+            align_up(self._used[Space.LOCAL], 16),
             self._used[Space.SHARED],
             kernel.most_threads,
         )
@@ -96,7 +98,7 @@ class _Translator:
         return np.array(rows, engine.INSTRUCTION).tobytes()
 
     def _allocate(self, variable: ptx.PtxVariable, space: Space) -> Address:
-        offset = _rounded_up(self._used[space], variable.alignment)
+        offset = align_up(self._used[space], variable.alignment)
         self._used[space] = offset + variable.nbytes
         if space == Space.CONST:
             size = variable.item_bytes
@@ -147,11 +149,7 @@ class _Translator:
                 self._control(opcode, statement)
             if opcode.modifiers:
                 raise UnknownStatementError
-        except (
-            UnknownStatementError,
-            ValueError,
-            IndexError,
-        ):  # the last two: other operands than expected
+        except (UnknownStatementError, ValueError, IndexError):  # or other operands than expected
             raise UnsupportedError(
                 f"the simulator lacks the instruction {statement.opcode}"
                 f" as the kernel {self._entry} uses it: `{text}`"
@@ -194,7 +192,3 @@ def _static_shared(module: ptx.PtxModule, kernel: ptx.PtxFunction) -> list[ptx.P
     """In the order of their addresses. Dynamic shared memory has no size, and follows the rest."""
     shared = [v for v in module.variables + kernel.body.variables if v.space == "shared"]
     return sorted(shared, key=lambda variable: variable.nbytes == 0)
-
-
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -3,7 +3,7 @@
 import pytest
 
 import byoc
-from byoc_cutlass import codegen, nvrtc, tiles, tuning
+from byoc_cutlass import codegen, nvrtc, tiles
 from byoc_cutlass.products import rewrite_products
 from byoc_cutlass.simulator import SimulatedDriver
 from core_ir.evaluate import evaluate
@@ -82,20 +82,20 @@ def remembered(monkeypatch):
     memory = type(
         "Memory", (), {"recall": lambda key, _: tuned.get(key), "remember": tuned.__setitem__}
     )
-    monkeypatch.setattr(tuning, "_TILES", memory)
+    monkeypatch.setattr(tiles, "_TILES", memory)
     return tuned
 
 
 @needs_simulator
 def test_the_fastest_tile_is_chosen_and_remembered(remembered, monkeypatch):
     module = model("%y = MatMul(%x, @w)", x=[3, 4], w=[4, 5])
-    measure, seconds = tuning._Tuner._seconds, {}
+    measure, seconds = tiles._Tuner._seconds, {}
 
     def recorded(tuner, problem, tile):
         seconds[tile] = measure(tuner, problem, tile)
         return seconds[tile]
 
-    monkeypatch.setattr(tuning._Tuner, "_seconds", recorded)
+    monkeypatch.setattr(tiles._Tuner, "_seconds", recorded)
     monkeypatch.setattr("byoc_cutlass.device.GpuDriver", lambda ordinal: SimulatedDriver())
     artifact = build(module, tune=True)
     check(artifact, module, "fp32")
@@ -104,7 +104,7 @@ def test_the_fastest_tile_is_chosen_and_remembered(remembered, monkeypatch):
     assert list(remembered.values()) == [fastest]
     assert [k.block[0] for k in kernels_of(artifact).values()] == [fastest.threads]
 
-    monkeypatch.delattr(tuning._Tuner, "_seconds")
+    monkeypatch.delattr(tiles._Tuner, "_seconds")
     assert build(module, tune=True).modules == artifact.modules
 
 
@@ -142,5 +142,5 @@ def test_a_compiler_error_is_shown():
 def test_a_tile_comes_back_from_the_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     tile = tiles.estimated_tile(problem_of(GEMM, "fp16"), "sm_80")
-    tuning._TILES.remember(("tile", tile), tile)
-    assert tuning._TILES.recall(("tile", tile), type(tile)) == tile
+    tiles._TILES.remember(("tile", tile), tile)
+    assert tiles._TILES.recall(("tile", tile), type(tile)) == tile

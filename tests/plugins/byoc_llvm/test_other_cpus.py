@@ -11,7 +11,7 @@ import byoc
 from byoc.generated import NamedConstant, Param, Result
 from byoc_llvm.codegen import generate
 from byoc_llvm.cpu import LEVELS
-from byoc_llvm.pool import pool_object
+from byoc_llvm.runtime import pool_object
 from core_ir.evaluate import evaluate
 from core_ir.graph import Constant
 from support.host import Graph, assert_close

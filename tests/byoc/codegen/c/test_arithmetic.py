@@ -13,7 +13,7 @@ from core_ir.dim import Symbol, maximum, minimum, symbol
 from core_ir.errors import UnsupportedError
 from core_ir.expr import PRIMITIVES, apply, as_expr
 from core_ir.loops import ir
-from core_ir.primitives import apply_to_arrays
+from core_ir.reference import apply_to_arrays
 from core_ir.types import DType
 from json_runtime.plugin.shared_library import SharedLibrary
 from support.c import STRICT, TRAPPING

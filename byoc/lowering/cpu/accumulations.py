@@ -3,26 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from byoc.lowering.analysis.tensor_graph import Factor, extents
-from byoc.lowering.cpu.machine import CpuKernelList
+from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, extents, size_of
+from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import materialise
-from byoc.lowering.emit.storage import BufferLayout
+from byoc.lowering.emit.emitter import Emitter, Position
+from byoc.lowering.emit.region import KernelList
+from byoc.lowering.emit.storage import BufferLayout, row_major
 from core_ir.compute import Tensor, compute, pointwise
 from core_ir.dim import (
     Dim,
     Symbol,
     bounds,
-    ceil_div,
     maximum,
-    product,
     proves_at_most,
     proves_within,
     stride,
     substitute,
     symbols,
 )
-from core_ir.expr import Expr
-from core_ir.shapes import unflatten
+from core_ir.expr import Expr, as_expr
+from core_ir.loops.ir import Prefetch
+from core_ir.shapes import reshape_index
 
 _MANY_CHANNELS = 8
 """Fewer, like an image's three, are read faster where they lie than they are moved."""
@@ -32,19 +34,19 @@ _MANY_CHANNELS = 8
 class OperandAccess:
     """Memory, and the offset in it as a function of the accumulation's axes."""
 
-    stored: BufferLayout
+    layout: BufferLayout
     offset: Dim
 
 
 def padded_operand(
-    plan: CpuKernelList, factor: Factor, inner_axes: Sequence[Symbol]
+    kernels: KernelList[Machine], factor: Factor, inner_axes: Sequence[Symbol]
 ) -> OperandAccess:
     """A factor that can be read with no bounds test, at fixed strides along `inner_axes`.
 
     If it cannot be read so where it lies, it is copied with its padding, and channels last.
     """
-    tensor, outside, spans = factor.tensor, factor.outside, reach(factor)
-    stored, offset = plan.storage.locate(tensor, factor.index)
+    tensor, outside, spans = factor.tensor, factor.outside, read_ranges(factor)
+    layout, offset = kernels.storage.locate(tensor, factor.index)
     steps = [stride(offset, axis) for axis in inner_axes]
     depths = [
         axis
@@ -53,18 +55,18 @@ def padded_operand(
     ]
     is_scattered = bool(depths) and 1 not in steps
     if spans == [(0, dim) for dim in tensor.shape] and None not in steps and not is_scattered:
-        return OperandAccess(stored, offset)
+        return OperandAccess(layout, offset)
 
     copy = compute(
         [stop - start for start, stop in spans],
         lambda *index: tensor.read([i + r[0] for i, r in zip(index, spans, strict=True)], outside),
     )
-    materialise(plan, copy, tuple(sorted(range(copy.rank), key=lambda axis: axis in depths)))
+    materialise(kernels, copy, tuple(sorted(range(copy.rank), key=lambda axis: axis in depths)))
     shifted = tuple(i - start for i, (start, _) in zip(factor.index, spans, strict=True))
-    return OperandAccess(*plan.storage.locate(copy, shifted))
+    return OperandAccess(*kernels.storage.locate(copy, shifted))
 
 
-def reach(factor: Factor) -> list[tuple[Dim, Dim]]:
+def read_ranges(factor: Factor) -> list[tuple[Dim, Dim]]:
     """For each axis of a factor's tensor, the range that is read, with its padding."""
     return [
         (0, dim) if factor.outside is None or proves_within(i, dim) else _range_of(i, dim)
@@ -72,13 +74,13 @@ def reach(factor: Factor) -> list[tuple[Dim, Dim]]:
     ]
 
 
-def channels_last(plan: CpuKernelList, factor: Factor, channel: Symbol) -> Factor:
+def channels_last(kernels: KernelList[Machine], factor: Factor, channel: Symbol) -> Factor:
     """The same factor, copied if need be so that it is contiguous along `channel`."""
-    if stride(plan.storage.locate(factor.tensor, factor.index)[1], channel) == 1:
+    if stride(kernels.storage.locate(factor.tensor, factor.index)[1], channel) == 1:
         return factor
     copy = pointwise(lambda element: element, factor.tensor)
     order = sorted(range(copy.rank), key=lambda axis: channel in symbols(factor.index[axis]))
-    materialise(plan, copy, tuple(order))
+    materialise(kernels, copy, tuple(order))
     return Factor(copy, factor.index, factor.outside)
 
 
@@ -89,33 +91,6 @@ def rearranged(factor: Factor, axes: Sequence[Symbol]) -> Tensor:
         return factor.tensor.read(factor.at(dict(zip(axes, index, strict=True))), factor.outside)
 
     return compute(extents(axes), element)
-
-
-def packed(
-    plan: CpuKernelList,
-    factor: Factor,
-    batch_axes: Sequence[Symbol],
-    depth_axes: Sequence[Symbol],
-    column: Symbol,
-    width: int,
-) -> BufferLayout:
-    """A factor as panels of `width` columns, indexed by batch, panel, depth and column."""
-    depths, (columns,) = extents(depth_axes), extents([column])
-
-    def element(*index: Dim) -> Expr:
-        *batch, panel, k, lane = index
-        at = {
-            **dict(zip(batch_axes, batch, strict=True)),
-            **dict(zip(depth_axes, unflatten(k, depths), strict=True)),
-            column: panel * width + lane,
-        }
-        outside = None if columns % width == 0 else 0
-        return factor.tensor.read(factor.at(at), outside)
-
-    shape = (*extents(batch_axes), ceil_div(columns, width), product(depths), width)
-    panels = compute(shape, element)
-    materialise(plan, panels)
-    return plan.storage.locate(panels, panels.index)[0]
 
 
 def _spans(index: Dim, inner: Symbol) -> bool:
@@ -134,7 +109,42 @@ def _range_of(index: Dim, extent: Dim) -> tuple[Dim, Dim]:
             low, high = bounds(index)
             return min(low, 0), maximum(high + 1, extent)
         if proves_at_most(0, step):
-            stop += step * (product(extents([axis])) - 1)
+            stop += step * (size_of([axis]) - 1)
         else:
-            start += step * (product(extents([axis])) - 1)
+            start += step * (size_of([axis]) - 1)
     return start, stop + 1
+
+
+class Epilogue:
+    """Lays the group's result out with the axis that vectors run along innermost."""
+
+    def __init__(
+        self,
+        kernels: KernelList[Machine],
+        group: FusionGroup,
+        source: Accumulation,
+        lanes: Symbol | None,
+        output: BufferLayout | None = None,
+    ) -> None:
+        self._source, self._root = source.tensor, group.root
+        self._index = reshape_index(self._source.index, self._source.shape, self._root.shape)
+        order = group.wanted_order or row_major(self._root)
+        innermost_last = sorted(order, key=lambda axis: lanes in symbols(self._index[axis]))
+        self.output = output or kernels.storage.place(self._root, tuple(innermost_last))
+        probe = Emitter(kernels.storage)
+        self.finish(probe, {}, as_expr(0, self._source.dtype))
+        self._distant = [
+            (layout, offset)
+            for layout, offset in (*probe.accesses, (self.output, self.output.offset(self._index)))
+            if not proves_at_most(layout.type.nbytes, kernels.machine.cache_bytes // 4)
+        ]
+
+    def prefetch(self, e: Emitter, at: Position) -> None:
+        """Ask for the memory that `finish` will touch, where it is too large to be in cache."""
+        for layout, offset in self._distant:
+            e.emit(Prefetch(e.buffer(layout), substitute(offset, at)))
+
+    def finish(self, e: Emitter, at: Position, total: Expr) -> None:
+        index = tuple(substitute(i, at) for i in self._index)
+        with e.given({self._source: lambda: total}):
+            e.store(self.output, index, e.element(self._root, index))
