@@ -60,7 +60,7 @@ class Builder:
         return result
 
     def _label(self, op: str) -> str:
-        """A part of an ONNX node must not pass for one of the file's tensors, such as "add"."""
+        """A name for an op's result. A part of an ONNX node must not pass for a file's tensor."""
         return f"_{op.lower()}" if self._stands_for_onnx() else op.lower()
 
     def _stands_for_onnx(self) -> bool:
@@ -101,7 +101,10 @@ def infer(op: str, inputs: Sequence[Value | None], attrs: Attrs) -> Inferred:
 
 @contextmanager
 def refusing_misfits() -> Iterator[None]:
-    """For an op's definition or reader, which cannot foresee every way to misuse it."""
+    """Turn Python's errors in an op's definition or reader into a `ModelError`.
+
+    Neither can foresee every way to misuse the op.
+    """
     try:
         yield
     except (ValueError, LookupError, ArithmeticError) as error:

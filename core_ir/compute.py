@@ -153,6 +153,7 @@ def reduce(combiner: Combiner, extents: Iterable[Dim], element: Callable[..., Ex
 
 
 def checked(value: Expr, condition: Expr, message: str) -> Expr:
+    """`value`, with a check that fails the run with `message` where `condition` is false."""
     return Checked(value.dtype, value, condition, message)
 
 
@@ -188,6 +189,7 @@ def reshape(x: Tensor, shape: Iterable[Dim]) -> Tensor:
 
 
 def join(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Concatenate tensors along an axis."""
     first = parts[0]
     shape = list(first.shape)
     for part in parts[1:]:
@@ -210,7 +212,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def stages(results: Iterable[Tensor]) -> list[Tensor]:
-    """Every tensor that `results` are made from, once, with sources before their readers."""
+    """Every tensor that `results` are made from, once, in topological order."""
     return post_order(results, lambda tensor: tensor.sources)
 
 
@@ -221,6 +223,7 @@ def _fresh_axes(shape: Shape) -> tuple[Symbol, ...]:
 
 
 def index_over(axes: Iterable[Symbol]) -> Shape:
+    """The index that these axes make, in which one of extent 1 is 0."""
     return tuple(0 if axis.extent == 1 else axis.dim for axis in axes)
 
 
@@ -239,14 +242,17 @@ class Writable(Readable, Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Procedure(Tensor):
-    """A tensor with two definitions, which must agree. It gets a kernel of its own."""
+    """A tensor whose loops are written by hand, since no expression of the index gives it.
+
+    It has two definitions, which must agree, and gets a kernel of its own.
+    """
 
     operands: tuple[Tensor, ...]
     reference: Callable[..., Array]
     """`reference(*arrays)` gives its elements in NumPy, or raises a `RunError`."""
     write: Callable[..., None]
     """`write(loops, output, *operands)` adds scalar statements to a `LoopBuilder`. They store every
-    element of an `Writable`, and load from each `Readable` at any index."""
+    element of a `Writable`, and load from each `Readable` at any index."""
 
     @property
     def sources(self) -> tuple[Tensor, ...]:

@@ -26,7 +26,7 @@ NewSize: TypeAlias = Callable[[int, int], Symbolic]
 def if_node(
     condition: Value, branches: Sequence[Function], names: Sequence[str], new_size: NewSize
 ) -> Node:
-    """`branches` have no parameters, and `names` are those of the outputs."""
+    """Make an `if` node. `branches` have no parameters, and `names` are those of the outputs."""
     arguments, (yes, no) = _closed(branches)
     local = {*yes.binders, *no.binders}
     sizes = _Sizes(new_size)
@@ -49,9 +49,12 @@ def while_node(
     names: Sequence[str],
     new_size: NewSize,
 ) -> Node:
-    """`body_for` makes the body for carried values of some types, which are its only parameters.
-    It is asked again for as long as more extents turn out to change. `trips` tells how often that
-    body runs, if it is known beforehand."""
+    """Make a `while` node, and find by iteration which extents of its carried values change.
+
+    `body_for` makes the body for carried values of some types, which are its only parameters. It is
+    asked again for as long as more extents turn out to change. `trips` tells how often that body
+    runs, if it is known beforehand.
+    """
     sizes = _Sizes(new_size)
     types = [value.type for value in initial]
     while True:
@@ -93,6 +96,7 @@ class _Sizes:
 
 
 def _widened(sizes: _Sizes, position: int, old: TensorType, new: Value, name: str) -> TensorType:
+    """The type of a carried value, with a symbol for each extent that a trip changes."""
     _require_alike(old, new.type, f"it carries {name!r} in as {old} and out as {new.type}")
     kept = [a if a == b else None for a, b in zip(old.shape, new.shape, strict=True)]
     return sizes.filled(position, old.dtype, kept)
@@ -106,7 +110,7 @@ def _require_alike(a: TensorType, b: TensorType, problem: str) -> None:
 
 
 def _closed(bodies: Sequence[Function]) -> tuple[list[Value], list[Function]]:
-    """What any of the bodies reads from outside, and each body with parameters for all of that."""
+    """Closure conversion: what the bodies capture, and each body with parameters for that."""
     bodies = [without_dead_nodes(body) for body in bodies]
     captured = dict.fromkeys(
         value
@@ -144,7 +148,7 @@ def stacks(node: Node) -> list[tuple[Value, Value]]:
 
 
 def conditions(node: Node) -> list[Value]:
-    """What steers `if` or `while`."""
+    """The values that an `if` or a `while` tests."""
     return [node.operands[0], *(node.bodies[0].results[:1] if node.op == WHILE else ())]
 
 
@@ -199,6 +203,7 @@ def _type_faults(node: Node) -> Iterator[str]:
 
 
 def _fits(old: TensorType, new: TensorType, binds: Sequence[Symbol]) -> bool:
+    """Whether a value of type `old` can become one of `new`, whose symbols of `binds` fit all."""
     return (old.dtype, len(old.shape)) == (new.dtype, len(new.shape)) and all(
         a == b or as_symbol(b) in binds for a, b in zip(old.shape, new.shape, strict=True)
     )

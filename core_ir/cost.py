@@ -59,6 +59,7 @@ def _count(
 
 
 def _per_element(body: Expr) -> Dim:
+    """The operations that one element of a tensor takes."""
     total: Dim = 0
     for expr in post_order([body], _evaluated_once_with):
         if isinstance(expr, Reduce):
@@ -70,6 +71,7 @@ def _per_element(body: Expr) -> Dim:
 
 
 def _evaluated_once_with(expr: Expr) -> Sequence[Expr]:
+    """The operands that count towards an expression's cost: no index, check or reduced body."""
     if isinstance(expr, Checked):
         return (expr.value,)
     return () if isinstance(expr, Read | Reduce) else expr.operands

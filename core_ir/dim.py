@@ -193,6 +193,7 @@ def symbols(*dims: Dim) -> tuple[Symbol, ...]:
 
 
 def terms(dim: Dim) -> tuple[Term, ...]:
+    """The monomials of `dim`, each with its coefficient."""
     if isinstance(dim, Symbolic):
         return dim.terms
     return (((), dim),) if dim else ()
@@ -345,6 +346,7 @@ def _split_multiples(dim: Dim, factor: int) -> tuple[Dim, Dim]:
 
 
 def _long_division(a: Dim, b: Symbolic) -> tuple[Dim, Dim]:
+    """Divide polynomials, and return the quotient and the remainder."""
     leading, leading_coefficient = b.terms[0]
     quotient: Dim = 0
     while True:
@@ -359,6 +361,7 @@ def _long_division(a: Dim, b: Symbolic) -> tuple[Dim, Dim]:
 
 
 def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    """`monomial` divided by `divisor`, or None if that leaves a remainder."""
     rest = list(monomial)
     for atom in divisor:
         if atom not in rest:
@@ -368,6 +371,7 @@ def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 
 def _factors(dim: Symbolic) -> int:
+    """How many factors `dim` has in all its terms, coefficients included."""
     return sum(len(monomial) + 1 for monomial, _ in dim.terms)
 
 
@@ -380,6 +384,7 @@ def _from_atom(atom: Atom) -> Symbolic:
 
 
 def _from_terms(unsorted: Iterable[Term]) -> Dim:
+    """The canonical form of a sum: like terms merged and sorted, or an `int` if it is constant."""
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in unsorted:
         sums[monomial] = sums.get(monomial, 0) + coefficient

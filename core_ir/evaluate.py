@@ -82,6 +82,7 @@ def evaluate_op(op: str, arrays: Sequence[Array | None], attrs: Attrs) -> list[A
 def _bind_sizes(
     params: Sequence[Value], arrays: Sequence[Array], sizes: dict[Symbol, int]
 ) -> dict[Symbol, int]:
+    """Give symbols their values from the arrays' shapes, and check each array's type."""
     for param, array in zip(params, arrays, strict=True):
         for dim, size in zip(param.shape, array.shape, strict=False):
             if (symbol := as_symbol(dim)) is not None:
@@ -95,7 +96,10 @@ def _bind_sizes(
 
 
 class Evaluator:
-    """One run, and the values that its symbols have so far. A subclass may take over `node`."""
+    """Interprets functions in NumPy, for one run, and holds the values of its symbols so far.
+
+    A subclass may take over `node`.
+    """
 
     def __init__(self, callees: Mapping[str, Function], sizes: dict[Symbol, int]) -> None:
         self.callees = callees
@@ -184,6 +188,7 @@ class Evaluator:
         return []
 
     def _fixed(self, attribute: Any) -> Any:
+        """An attribute or a size, with each symbol replaced by its value."""
         if isinstance(attribute, tuple):
             return tuple(map(self._fixed, attribute))
         return evaluate_dim(attribute, self.sizes) if isinstance(attribute, Symbolic) else attribute

@@ -188,7 +188,7 @@ def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
 
 
 def identity_of(combiner: str, dtype: DType) -> Scalar:
-    """The value that `add`, `mul`, `min` or `max` leaves every other value unchanged with."""
+    """The identity element of `add`, `mul`, `min` or `max` in a type."""
     if combiner in ("add", "mul"):
         return int(combiner == "mul")
     if dtype.is_integer:

@@ -74,9 +74,10 @@ class Value(Typed):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Value):
-    """A tensor known at build time, visible in every function. Within a module, a name stands
-    for one constant. `data` is read-only, and may be strided or mapped from a file. Any device
-    may read it, whatever `device` says: it is uploaded at load.
+    """A tensor known at build time, visible in every function.
+
+    Within a module, a name stands for one constant. `data` is read-only, and may be strided or
+    mapped from a file. Any device may read it, whatever `device` says: it is uploaded at load.
     """
 
     data: Array = field(repr=False)
@@ -179,6 +180,7 @@ class Function:
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:
+        """The node that defines each value."""
         return {value: node for node in self.nodes for value in node.outputs}
 
     @cached_property
@@ -202,6 +204,7 @@ class Function:
 
     @cached_property
     def binders(self) -> Mapping[Symbol, Node]:
+        """The node that binds each size."""
         return {size: node for node in self.nodes for size in node.binds}
 
     @cached_property

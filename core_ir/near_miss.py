@@ -29,6 +29,8 @@ _KINDS = {True: "a constant", False: "a value that is no constant", None: "a val
 
 @dataclass(frozen=True)
 class NearMiss:
+    """A partial match: the nodes that fitted, and what was found in place of what was wanted."""
+
     matched: tuple[Node, ...]
     at: Node
     """Where it stopped: at a node that does not fit, or at a matched one whose operand does not."""
@@ -45,7 +47,7 @@ class NearMiss:
 
 
 def listed(words: Sequence[str], conjunction: str) -> str:
-    """As in "a, b and c". A long list is cut short."""
+    """Join words as in "a, b and c". A long list is cut short."""
     if len(words) > _MOST_LISTED + 1:
         words = [*words[:_MOST_LISTED], f"{len(words) - _MOST_LISTED} more"]
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if words[1:] else "".join(words)
@@ -66,6 +68,7 @@ def near_misses(pattern: Pattern, function: Function, roots: Iterable[Node]) -> 
 
 
 def _misses(part: OpPattern, is_top: bool, function: Function, root: Node) -> Iterator[NearMiss]:
+    """The near misses of one part of a pattern, which is the whole if `is_top`, at `root`."""
     whole = _longest(Match(), part, root.outputs[0], function)
     if whole is None:
         yield from _stops_at(Match(), part, root, function)
@@ -76,6 +79,7 @@ def _misses(part: OpPattern, is_top: bool, function: Function, root: Node) -> It
 
 
 def _escapes(match: Match, function: Function) -> Iterator[NearMiss]:
+    """A near miss for each inner result of a match that is also used outside it."""
     for node in match.nodes[:-1]:
         for inner in node.outputs:
             others = [r.op for r in function.readers.get(inner, ()) if r not in match.nodes]
@@ -110,6 +114,7 @@ def _stops_at(
 def _operand_stops(
     match: Match, pattern: _Plain, found: Value | None, reader: Node, function: Function
 ) -> Iterator[NearMiss]:
+    """Why `pattern` does not stand for `found`, an operand of `reader`."""
     producer = function.producers.get(found) if found else None
     if isinstance(pattern, OpPattern) and producer and producer.op == pattern.op:
         yield from _stops_at(match, pattern, producer, function)
@@ -157,6 +162,7 @@ def _longest(
 
 
 def _alternatives(pattern: Pattern) -> list[_Plain]:
+    """The patterns that this one is a choice of, with every `Either` flattened."""
     if isinstance(pattern, Either):
         return [each for inner in pattern.alternatives for each in _alternatives(inner)]
     return [pattern]

@@ -12,7 +12,10 @@ MAX_NESTED_LOOPS = 8
 
 
 def nesting_faults(outer: T, bodies: Callable[[T], Iterable[tuple[bool, T]]]) -> Iterator[str]:
-    """`bodies` gives those that lie directly inside one, each with whether it is a loop's."""
+    """The limits on nesting that `outer` breaks.
+
+    `bodies` gives those that lie directly inside one, each with whether it is a loop's.
+    """
     pending = [(outer, 0, 0)]
     while pending:
         body, depth, loops = pending.pop()

@@ -24,6 +24,8 @@ _OPS: dict[str, Op] = {}
 
 @dataclass(frozen=True)
 class Op:
+    """An op's name and its definition, by elements or, if it is composite, by simpler ops."""
+
     name: str
     definition: Callable[..., Any]
     is_composite: bool

@@ -246,6 +246,7 @@ def _is_same(a: Value, b: Value) -> bool:
 
 
 def _is_closed(match: Match, function: Function) -> bool:
+    """Whether a match can become one node: it captures no result of its own, and none escapes."""
     reads_itself = any(function.producers.get(v) in match.nodes for v in match.inputs.values())
     return not reads_itself and is_self_contained(match.nodes, function)
 

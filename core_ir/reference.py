@@ -1,4 +1,4 @@
-"""The meaning of the compute language, in NumPy.
+"""The meaning of the compute language and of each primitive function, in NumPy.
 
 An expression is evaluated for a whole box of indices at once, as an array with one dimension for
 each axis in scope, of extent 1 where the value does not depend on that axis.
@@ -68,6 +68,7 @@ def evaluate_tensors(results: Sequence[Tensor], known: Mapping[Tensor, Array]) -
 
 
 def _stage(tensor: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+    """Evaluate one tensor, given the arrays of its sources."""
     shape = tuple(evaluate(dim, {}) for dim in tensor.shape)
     match tensor:
         case Reshaped(source=source):
@@ -97,6 +98,7 @@ class _Scope:
         return values[root]
 
     def _step(self, expr: Expr, values: Mapping[Expr, Array]) -> Array:
+        """Evaluate one expression, given the values of its operands."""
         match expr:
             case Literal(value=value):
                 return self._uniform(value, expr.dtype.numpy)
@@ -119,6 +121,7 @@ class _Scope:
         return np.full((1,) * len(self.box), value, dtype)
 
     def _positions(self, dim: Dim) -> Array:
+        """The value of an index at each point of the box."""
         total = self._uniform(0, np.dtype(np.int64))
         for monomial, coefficient in terms(dim):
             total = total + math.prod(map(self._atom, monomial), start=coefficient)
@@ -135,7 +138,7 @@ class _Scope:
         return [len(span) if axis in axes else 1 for axis, span in self.box.items()]
 
     def _view(self, read: Read) -> Array | None:
-        """A read whose index is affine in the axes, without a copy unless it needs padding."""
+        """A read as a strided view, or None unless its index is affine. Only padding is copied."""
         index = [i for i in read.index if not isinstance(i, Expr)]
         slopes = [[stride(i, axis) for axis in self.box] for i in index]
         if len(index) < len(read.index) or not all(isinstance(s, int) for r in slopes for s in r):
@@ -180,6 +183,7 @@ class _Scope:
             return np.asarray(total).astype(expr.dtype.numpy, copy=False)
 
     def _in_halves(self, expr: Reduce, reduced: Box, axis: Symbol) -> Array:
+        """Evaluate a reduction in two halves along `axis`, to bound the memory that it takes."""
         if axis in reduced:
             a, b = (self._reduce(expr, {**reduced, axis: half}) for half in _halves(reduced[axis]))
             with np.errstate(all="ignore"):
@@ -277,7 +281,7 @@ def _truncating_divide(a: Array, b: Array) -> Array:
 
 
 def _erf(x: Array) -> Array:
-    """Taylor's series about the nearest point of a table."""
+    """The error function, by Taylor's series about the nearest point of a table."""
     magnitude = np.fmin(np.abs(x, dtype=np.float64), _ERF_END)
     nearest = np.rint(magnitude * _ERF_STEPS).astype(np.intp)
     offset = magnitude - nearest / _ERF_STEPS

@@ -75,6 +75,8 @@ def rewrite(module: IRModule, *rules: Rewrite) -> IRModule:
 
 
 class _Driver:
+    """Applies rules to a module's functions until none fits, and notes the constants they bake."""
+
     def __init__(self, module: IRModule, rules: Sequence[Rewrite]) -> None:
         self.rules = rules
         self.constant_names = UniqueNames([*module.constants, *module.defaults, *module.baked])
@@ -86,8 +88,11 @@ class _Driver:
         return function
 
     def _sweep(self, function: Function) -> Function | None:
-        """Rules see the function as it was. All its values stay defined until the sweep is over,
-        so matches may overlap: the one that ends later leaves the other's replacement dead."""
+        """Try the rules once at each node. Returns the new function, or None if none applied.
+
+        Rules see the function as it was. All its values stay defined until the sweep is over, so
+        matches may overlap: the one that ends later leaves the other's replacement dead.
+        """
         nodes: list[Node] = []
         renamed: dict[Value, Value] = {}
         is_changed = False
@@ -101,6 +106,7 @@ class _Driver:
     def _replace(
         self, function: Function, node: Node, renamed: dict[Value, Value]
     ) -> list[Node] | None:
+        """The nodes that the first fitting rule puts in place of `node`, or None if none fits."""
         for rule in self.rules:
             site = Site(function, node, self.constant_names)
             if (replacement := rule(site)) is None:
@@ -124,6 +130,7 @@ class _Driver:
 
 
 def origins_of(nodes: Iterable[Node]) -> tuple[Origin, ...]:
+    """The ONNX nodes that these nodes came from, each once."""
     return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
 
 
@@ -136,8 +143,10 @@ def _constant_names(values: Iterable[Value]) -> list[str]:
 
 
 def map_functions(module: IRModule, transform: Callable[[Function], Function]) -> IRModule:
-    """Transform every function and body, inner ones first. What a backend's rule matched is left
-    as it is, and the model's outputs keep their names."""
+    """Transform every function and body, inner ones first.
+
+    What a backend's rule matched is left as it is, and the model's outputs keep their names.
+    """
 
     def visit(function: Function) -> Function:
         nodes = tuple(
@@ -167,7 +176,7 @@ def rewired(node: Node, renamed: Mapping[Value, Value]) -> Node:
 
 
 def without_dead_nodes(function: Function) -> Function:
-    """The function without the nodes that no result depends on."""
+    """Dead code elimination: the function without the nodes that no result depends on."""
     needed = {function.producers.get(value) for value in function.results}
     alive = []
     for node in reversed(function.nodes):
@@ -183,8 +192,10 @@ def is_composite(node: Node) -> bool:
 
 
 def parts_of(node: Node) -> list[Node]:
-    """The nodes that can stand where a fused or composite node does: they read its inputs, define
-    its outputs and have its target. They may be composite themselves."""
+    """Expand a fused or composite node by one level.
+
+    Its parts read its inputs, define its outputs and have its target. They may be composite too.
+    """
     builder = Builder(node.origins)
     if node.op == FUSED:
         results = _copy_body(node, builder)
@@ -219,6 +230,7 @@ def expand_composites(
 
 
 def _split(function: Function, is_chosen: Callable[[Node], bool]) -> Function:
+    """Replace each chosen node by its parts, and likewise those parts."""
     nodes = []
     pending = list(reversed(function.nodes))
     while pending:

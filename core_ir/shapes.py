@@ -48,7 +48,7 @@ def require_extent_broadcasts(extent: Dim, target: Dim, what: str) -> None:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """NumPy's rule, but only a literal 1 broadcasts: a symbol must equal what it meets."""
+    """The shape that these broadcast to, as in NumPy. A symbol must equal what it meets."""
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
@@ -66,6 +66,7 @@ def broadcast_index(index: Sequence[Dim], shape: Shape) -> Shape:
 
 
 def normal_axis(axis: int, rank: int) -> int:
+    """Check an axis, which may count from the back, and return it counted from the front."""
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank

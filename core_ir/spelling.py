@@ -72,14 +72,14 @@ class Use:
 
 
 def flag(name: str, value: int) -> bool:
-    """Runtimes disagree on what any other number means."""
+    """Check that an attribute is 0 or 1, as a bool. Runtimes disagree on any other number."""
     if value not in (0, 1):
         raise ModelError(f"{name} must be 0 or 1, not {value}")
     return bool(value)
 
 
 def fixed(name: str, value: Dim) -> int:
-    """For an input of ONNX's that cannot be symbolic here."""
+    """Check that an input of ONNX's is a number, where a symbolic size is not supported."""
     if not isinstance(value, int):
         raise UnsupportedError(f"its {name} is {value}")
     return value
@@ -110,8 +110,7 @@ def reads(*ops: str) -> Callable[[Definition], Definition]:
 
 
 def reads_computed(*ops: str) -> Callable[[Definition], Definition]:
-    """Declare the `Reader` for the uses that the first one cannot express. It gets every input of
-    ONNX's as an operand."""
+    """Declare the `Reader` for uses whose shapes depend on data. Every input is an operand."""
     return lambda reader: _register(_COMPUTED_READERS, ops, reader)
 
 
@@ -151,17 +150,18 @@ def reader_of(op: str) -> tuple[Reader, frozenset[str]]:
 
 
 def computed_reader_of(op: str) -> Reader | None:
+    """The reader for the uses of an op whose shapes depend on data, if it has one."""
     return _COMPUTED_READERS.get(op) if op in all_ops() or op in _READERS else None
 
 
 def onnx_attributes(node: Node) -> Attrs:
-    """What the `Writer` of a defined op gives."""
+    """A defined node's attributes as ONNX spells them."""
     writer = _WRITERS.get(find_op(node.op).name)
     return writer(node) if writer else node.attrs
 
 
 def earliest_opset(node: Node) -> int:
-    """What `needs_opset` declares for a defined op, or else 0."""
+    """The first opset that can express a defined node, if its op declares one, or else 0."""
     earliest = _OPSETS.get(find_op(node.op).name)
     return earliest(node) if earliest else 0
 
@@ -173,6 +173,7 @@ def other_spellings() -> dict[str, Reader]:
 
 
 def _read_plainly(use: Use, first: Value, *rest: Value | None, **attrs: Any) -> Results:
+    """The default reader: it keeps ONNX's operands and attributes, but normalises `axis`."""
     if "axis" in attrs:
         attrs["axis"] = normal_axis(attrs["axis"], first.rank)
     return use.emit(first, *rest, **attrs)

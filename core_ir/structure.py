@@ -14,7 +14,10 @@ Rename = Callable[[Origin], object]
 def structure_digest(
     function: Function, describe: Describe, rename: Rename = lambda origin: origin
 ) -> str:
-    """It covers the bodies too. The caller says what counts of each value, and of each origin."""
+    """A digest of a function and its bodies.
+
+    `describe` says what counts of each value, and `rename` what counts of each origin.
+    """
     digest = hashlib.sha256()
     for each in function.with_bodies():
         for fact in _facts(each, describe, rename):
@@ -23,6 +26,7 @@ def structure_digest(
 
 
 def _facts(function: Function, describe: Describe, rename: Rename) -> Iterator[object]:
+    """All that the digest covers of one function, with values numbered in order."""
     number = {value: i for i, value in enumerate((*function.params, *function.producers))}
 
     def spelled(values: Sequence[Value | None]) -> list[object]:
@@ -40,7 +44,7 @@ def _facts(function: Function, describe: Describe, rename: Rename) -> Iterator[o
 
 
 def _exact(items: tuple[object, ...]) -> tuple[object, ...]:
-    """Every NaN prints alike, so it counts by its bits."""
+    """Attributes with each NaN replaced by its bits, since all NaNs print alike."""
 
     def exact(item: object) -> object:
         if isinstance(item, tuple):

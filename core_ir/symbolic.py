@@ -51,6 +51,7 @@ def evaluate_symbolically(
 
 
 def _small(extents: Iterable[Dim | None]) -> list[int]:
+    """The extents as numbers. It gives up if one is symbolic, or if they are too large."""
     sizes = [_number(extent) for extent in extents]
     if math.prod(max(size, 1) for size in sizes) > MAX_ELEMENTS:
         raise _UndecidedError
@@ -93,6 +94,7 @@ class _Point:
         return self.values[root]
 
     def _step(self, expr: Expr) -> Dim:
+        """Evaluate one expression, whose operands have their values."""
         match expr:
             case Literal(value=int(value)):
                 return value
@@ -125,6 +127,7 @@ class _Point:
 
 
 def _apply(expr: Apply, arguments: Sequence[Dim]) -> Dim:
+    """Apply a primitive function to `Dim`s. It gives up if the result is not one."""
     if all(isinstance(argument, int) for argument in arguments):
         typed = zip(arguments, expr.arguments, strict=True)
         arrays = [np.array(number).astype(argument.dtype.numpy) for number, argument in typed]
@@ -153,6 +156,7 @@ def _differs(a: Dim, b: Dim) -> bool:
 
 
 def _truncated(a: Dim, b: Dim) -> Dim:
+    """`a / b`, rounded towards zero."""
     if b == 0 or not proves_at_most(0, b):
         raise _UndecidedError
     return maximum(a, 0) // b - maximum(-a, 0) // b

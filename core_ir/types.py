@@ -98,7 +98,7 @@ class TensorType:
         return all(isinstance(dim, int) for dim in self.shape)
 
     def require_within_limits(self) -> None:
-        """An extent that is 0 or open counts as 1, since the others still make strides."""
+        """Check the rank and the size. 0 or a symbol counts as 1: the others still make strides."""
         require_rank(len(self.shape))
         fixed = (dim for dim in self.shape if isinstance(dim, int) and dim)
         if math.prod(fixed) * self.dtype.itemsize > MAX_BYTES:

@@ -70,6 +70,7 @@ def _bodies(function: Function) -> Iterator[tuple[bool, Function]]:
 
 
 def _fault_of(node: Node, module: IRModule) -> str | None:
+    """The first rule that a node breaks, or None. Sound nodes are remembered."""
     if node in _sound_nodes:
         return None
     fault = next((fault for rule in _NODE_RULES for fault in rule(node, module)), None)
@@ -192,7 +193,7 @@ def _defines_values_before_use(function: Function) -> Faults:
 
 
 def _keeps_to_the_limits(function: Function) -> Faults:
-    """The results of defined ops are held to them as they are typed."""
+    """Check the sizes of parameters and opaque results. Typing checks those of defined ops."""
     opaque = (value for node in function.nodes if node.foreign for value in node.outputs)
     for value in (*function.params, *opaque):
         try:
@@ -322,8 +323,10 @@ _MODULE_RULES: tuple[Callable[[IRModule], Faults], ...] = (
 
 
 def device_faults(function: Function, callees: Mapping[str, Function]) -> Iterator[str]:
-    """The misplaced values of a well-typed function, those of its `if` and `while` bodies too.
-    Inside a region, all is on the one device of its parameters and results."""
+    """The values of a well-typed function, or of its bodies, that are on the wrong device.
+
+    Inside a region, all is on the one device of its parameters and results.
+    """
     boundary = (*function.params, *function.results)
     if function.target is not None:
         yield from _misplaced("the region", [(v, boundary[-1].device) for v in boundary])
@@ -344,6 +347,7 @@ def _misplaced(user: Node | str, uses: list[_DeviceUse]) -> Iterator[str]:
 
 
 def _device_uses(node: Node, callees: Mapping[str, Function]) -> list[_DeviceUse]:
+    """Each value that a node reads or defines, with the device that it must be on."""
     if node.op == DEVICE_COPY:
         return [(node.output, node.attrs["device"])]
     if node.op == BIND_SIZES:

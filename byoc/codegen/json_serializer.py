@@ -19,7 +19,7 @@ from json_runtime.module import RuntimeModule
 
 
 def to_json(module: IRModule, runtime: str) -> Generated:
-    """A whole `codegen`: each region becomes a module for the runtime of this name."""
+    """Do a whole `codegen`: each region becomes a JSON graph, for the runtime of this name."""
     return Generated(
         [_module_of(region, runtime) for region in module.regions],
         {name: constant.data for name, constant in module.constants.items()},
@@ -63,6 +63,7 @@ class _GraphWriter:
         return KernelNode(node.op, inputs, outputs, attributes, origins)
 
     def _number(self, value: Value) -> int:
+        """The number of a value in the graph. A constant gets its node on first use."""
         if not isinstance(value, Constant):
             return self._numbers[value]
         if value.name not in self._numbers:

@@ -18,6 +18,7 @@ from json_runtime.format.program import Call, Copy, Open, Output
 
 
 def entry_file(interface: Interface, sources: Sequence[TargetSources]) -> str:
+    """The text of `<name>.c`."""
     arithmetic = Arithmetic()
     body = _DirectCalls(interface, sources, arithmetic)
     arrays = interface.arrays.items()
@@ -48,6 +49,7 @@ class _Pointer(NamedTuple):
 
 
 def _pointers(interface: Interface) -> dict[Memory, _Pointer]:
+    """The C pointers to the workspace, inputs, outputs, constants and devices' slots."""
     pointers: dict[Memory, _Pointer] = {HOST: _Pointer("workspace")}
     for position, name in (interface.ports | interface.constants).items():
         is_written = isinstance(interface.program.buffers[position], Output)
@@ -94,6 +96,7 @@ class _DirectCalls(FunctionBody):
         return listed(owner.function(symbol), arguments)
 
     def _transfer(self, copy: Copy, source: str, target: str) -> str:
+        """The driver's call for a copy to or from a device. A download waits for its result."""
         program, nbytes = self._interface.program, str(self._interface.nbytes(copy.buffers[0]))
         device = device_of(program, copy)
         if program.buffers[copy.buffers[0]].device == HOST:
@@ -103,6 +106,7 @@ class _DirectCalls(FunctionBody):
 
 
 def _load(interface: Interface) -> str:
+    """The C function that allocates the devices' memory and uploads their constants."""
     lines = Lines()
     for device in interface.devices:
         with lines.block(f"for (int i = 0; i < {len(interface.allocations(device))}; i++)"):
@@ -115,6 +119,7 @@ def _load(interface: Interface) -> str:
 
 
 def _loading(interface: Interface) -> Iterator[str]:
+    """The calls of the drivers that `_load` makes, in order."""
     for device in interface.devices:
         for slot, (memory, nbytes) in enumerate(interface.allocations(device).items()):
             if nbytes:
@@ -125,6 +130,7 @@ def _loading(interface: Interface) -> Iterator[str]:
 
 
 def _unload(interface: Interface) -> str:
+    """The C function that waits for the devices and frees their memory."""
     lines = Lines()
     keep_first = "if (status == 0) status = latest;"
     for device in reversed(interface.devices):
@@ -138,12 +144,14 @@ def _unload(interface: Interface) -> str:
 
 
 def _packed(interface: Interface) -> str:
+    """The C function that runs the model with the ABI of a kernel."""
     count = len(interface.ports) + 1 + bool(interface.devices)
     call = listed(f"return {interface.name}_run", [f"buffers[{n}]" for n in range(count)], ";")
     return function(interface.packed_signature, call)
 
 
 def _driver(device: str, member: str, *arguments: str) -> str:
+    """The C for a call of one member of a device's driver."""
     return listed(f"devices->{device}.driver.{member}", [_handle(device), *arguments])
 
 

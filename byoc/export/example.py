@@ -88,7 +88,7 @@ def _run(interface: Interface) -> str:
 
 
 def _show(interface: Interface) -> str:
-    """A float16 is shown as its bits."""
+    """The C that prints each output. A float16 is shown as its bits."""
     lines = []
     for position, name in interface.ports.items():
         if not isinstance(tensor := interface.program.buffers[position], Input):

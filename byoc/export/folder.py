@@ -34,7 +34,7 @@ class Exported:
     metadata: dict[str, Any]
     """What `<name>.json` holds."""
     artifact: BuiltArtifact = field(repr=False)
-    """The same kernels in the same plan, compiled for this machine, with the build's report."""
+    """The same kernels and memory plan, compiled for this machine, with the build's report."""
 
 
 def export_c(
@@ -123,7 +123,7 @@ def _metadata(
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """No file is replaced until all are written, so a failure leaves an older export whole."""
+    """Write all the files before replacing any, so that a failure leaves an older export whole."""
     path = folder
     try:
         with ExitStack() as drafts:

@@ -1,4 +1,4 @@
-"""What the exported files must agree on: the names and types of functions and of memory."""
+"""`<name>.h`, which is all that the firmware sees, and the names that every file must agree on."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _LEAST_ALIGNMENT = 8
 
 
 def check_name(name: object) -> None:
+    """Check that a model's name can be a prefix in C, and the name of its header."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise OptionError(f"the name {name!r} must be a letter, then up to 63 letters, digits or _")
     if _TAKEN.fullmatch(name):
@@ -25,6 +26,8 @@ def check_name(name: object) -> None:
 
 
 class Interface:
+    """The C names and types of an exported model's functions, tensors and memory."""
+
     def __init__(self, name: str, program: Program, store: ConstantStore, is_packed: bool) -> None:
         self.name, self.program, self.is_packed = name, program, is_packed
         self.devices = program.devices
@@ -122,6 +125,7 @@ def _declarations(interface: Interface) -> Iterator[str]:
 
 
 def _devices(interface: Interface) -> Iterator[str]:
+    """The declarations of the struct of devices, and of the functions that load and unload it."""
     fields = "".join(
         f"    struct {{\n"
         f"        byoc_device driver;\n"

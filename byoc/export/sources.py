@@ -1,4 +1,4 @@
-"""Each target's kernels, and the library of its own that they call."""
+"""The exported files that hold each target's kernels, the library that they call, and weights."""
 
 import re
 import textwrap
@@ -25,6 +25,8 @@ _ALIGNED = f"""\
 
 @dataclass(frozen=True)
 class TargetSources:
+    """One module's C, under names that start with the model's, so that several models can link."""
+
     model: str
     target: str
     label: str
@@ -40,13 +42,16 @@ class TargetSources:
 
     @property
     def flags(self) -> list[str]:
-        """What the library asked for. Its headers are searched for in their folders."""
+        """The compiler's flags for the library, with the folders of its headers."""
         folders = (PurePosixPath(self._folder, header).parent for header in self.code.headers)
         return [*dict.fromkeys(f"-I{folder}" for folder in folders), *self.code.flags]
 
     def files(self) -> dict[str, bytes]:
-        """The library is copied as it is. Each of its C files gets one at the top of the folder
-        that includes it, so that all which must be compiled is there."""
+        """The files of the kernels and the library, by their paths.
+
+        The library is copied as it is. Each of its C files gets one at the top of the folder that
+        includes it, so that all which must be compiled is there.
+        """
         renaming = "".join(f"#define {name} {self.model}_{name}\n" for name in self._renamed)
         includes = "".join(f'#include "{self._folder}/{name}"\n' for name in self.code.headers)
         kernels = re.sub(rf"\b(\w+){UNPACKED}\b", lambda m: self.function(m[1]), self.code.kernels)
@@ -67,11 +72,15 @@ class TargetSources:
 
     @property
     def _renamed(self) -> Sequence[str]:
-        """A driver keeps its names: the firmware calls it too, and all models share the one."""
+        """The library's symbols that get the model's prefix.
+
+        A driver keeps its names: the firmware calls it too, and all models share the one.
+        """
         return () if self._is_driver else self.code.definitions
 
 
 def sources_of(artifact: BuiltArtifact, model: str) -> list[TargetSources]:
+    """The C of each module in an artifact. A module that is not C alone is an error."""
     linked = {symbol: module for module in artifact.modules for symbol in module.symbols}
     sources = []
     for target, generated in artifact.generated.items():
@@ -92,6 +101,7 @@ def declaration(name: str, array: Array) -> str:
 
 
 def constants_file(interface: Interface, sources: Sequence[TargetSources]) -> str:
+    """The weights, as `const` arrays that stay in flash."""
     aligned = _read_by_libraries(interface, sources)
     definitions = [
         ("BYOC_ALIGNED " if name in aligned else "")
@@ -103,6 +113,7 @@ def constants_file(interface: Interface, sources: Sequence[TargetSources]) -> st
 
 
 def _read_by_libraries(interface: Interface, sources: Sequence[TargetSources]) -> set[str]:
+    """The arrays that a vendor's functions read, and that must therefore be aligned."""
     program = interface.program
     symbols = {symbol for s in sources if s.code.headers for symbol in s.module.symbols}
     calls = (c for c in walk(program.instructions) if isinstance(c, Call) and c.symbol in symbols)

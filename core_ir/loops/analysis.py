@@ -1,4 +1,4 @@
-"""Questions about loop IR."""
+"""Analyses of the loop IR, dead code elimination, and what every renderer decides alike."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +24,7 @@ def expressions(block: ir.Block) -> list[Expr]:
 
 
 def read_in(block: ir.Block) -> Iterator[ir.Buffer]:
-    """The buffers that it may read."""
+    """The buffers that a block may read."""
     for part in (*statements(block), *expressions(block)):
         if isinstance(part, ir.Load):
             yield part.buffer
@@ -35,7 +35,7 @@ def read_in(block: ir.Block) -> Iterator[ir.Buffer]:
 
 
 def written_in(block: ir.Block) -> Iterator[ir.Buffer]:
-    """The buffers that it may write."""
+    """The buffers that a block may write."""
     for part in (*statements(block), *expressions(block)):
         if isinstance(part, ir.Store):
             yield part.buffer
@@ -46,7 +46,7 @@ def written_in(block: ir.Block) -> Iterator[ir.Buffer]:
 
 
 def dims_in(block: ir.Block) -> list[Dim]:
-    """Its offsets, its extents, and the indices that it takes the values of."""
+    """A block's offsets, its loops' extents, and the indices that it takes the values of."""
     dims: list[Dim] = []
     for part in (*statements(block), *expressions(block)):
         if isinstance(part, ir.Load | ir.Store | ir.Prefetch):
@@ -69,7 +69,7 @@ def without_dead_code(block: ir.Block) -> ir.Block:
 
 
 def _live_statements(block: ir.Block, used: set[object]) -> ir.Block:
-    """Going backwards, `used` holds the variables, indices and buffers of what follows."""
+    """The live statements, found backwards. `used` holds what the code that follows reads."""
     kept: list[ir.Statement] = []
     for statement in reversed(block):
         match statement:
@@ -107,6 +107,7 @@ class Messages:
         self._statuses: dict[str, int] = {}
 
     def status(self, message: str) -> int:
+        """The status that a kernel returns to fail with this message. The first is 1."""
         return self._statuses.setdefault(message, len(self._statuses) + 1)
 
     @property
@@ -123,5 +124,5 @@ def parallel_loop(kernel: ir.Kernel) -> ir.For | None:
 
 
 def is_unsigned_division(division: Operation) -> bool:
-    """Whether a machine's division, which truncates and may trap, is right for this one."""
+    """Whether a floor division can be the machine's own, which truncates and may trap."""
     return bounds(division.left)[0] >= 0 and bounds(division.right)[0] > 0

@@ -25,6 +25,8 @@ BYTE_DOTS = {DType.UINT8: "dot_u8_i8", DType.INT8: "dot_i8_i8"}
 
 
 class LoopBuilder:
+    """Collects the statements of a kernel's body, and names its variables and indices."""
+
     def __init__(self) -> None:
         self._blocks: list[list[Statement]] = [[]]
         self._numbers = itertools.count()
@@ -43,26 +45,28 @@ class LoopBuilder:
         return value if is_settled or isinstance(value, Literal) else self._define(value, False)
 
     def shared(self, key: Hashable, make: Callable[[], Expr]) -> Expr:
-        """`let(make())`, unless the value for `key` is still in scope."""
+        """Evaluate `make()` unless the value for `key` is in scope: a common subexpression."""
         if key not in self._shared:
             value = self.let(make())
             self._shared[key] = value
         return self._shared[key]
 
     def variable(self, initial: Expr) -> Variable:
+        """Define a mutable variable."""
         return self._define(initial, True)
 
     def assign(self, variable: Variable, value: Expr) -> None:
         self.emit(Assign(variable, splat(value, variable.lanes)))
 
     def index(self, value: Expr, extent: Dim) -> Dim:
-        """Let offsets use an int64 that is known to lie below `extent`."""
+        """Make an index, which offsets can use, of an int64 that is known to lie below `extent`."""
         index = self._fresh_index(extent)
         self.emit(DefineIndex(index, value))
         return index.dim
 
     @contextmanager
     def loop(self, extent: Dim, *, is_parallel: bool = False) -> Iterator[Dim]:
+        """Open a loop, and yield its index. For one iteration no loop is written."""
         if extent == 1:
             with self.scope():
                 yield 0
@@ -74,7 +78,7 @@ class LoopBuilder:
 
     @contextmanager
     def tasks(self, extent: Dim) -> Iterator[Dim]:
-        """A parallel loop that is written even for one iteration, so that a device can take it."""
+        """Open a parallel loop. It is written even for one iteration, so a device can take it."""
         index = self._fresh_index(extent)
         with self._block() as body:
             yield index.dim
@@ -118,12 +122,16 @@ def vector(*elements: Expr) -> Expr:
 
 
 def splat(value: Expr, lanes: int) -> Expr:
+    """Broadcast a scalar to a vector. One that has these lanes already stays as it is."""
     return value if value.lanes == lanes else Vector(value.dtype, (value,), lanes=lanes)
 
 
 def byte_dot(left: DType, a: Expr, b: Expr, total: Expr) -> Expr:
-    """Add to each int32 of `total` a dot product of that lane of `a` and of `b`. A lane of `b` is
-    four or two int8s. One of `a` is an int32 of as many equal parts, with values of type `left`."""
+    """Add to each int32 of `total` the dot product of that lane of `a` and of `b`.
+
+    A lane of `b` is four or two int8s. One of `a` is an int32 of as many equal parts, with values
+    of type `left`.
+    """
     return Apply(DType.INT32, BYTE_DOTS[left], (a, b, total), lanes=total.lanes)
 
 

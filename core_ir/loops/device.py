@@ -1,7 +1,14 @@
-"""The host/device split, for any accelerator that runs blocks of threads.
+"""The passes that map a kernel to blocks of threads, and split it into host and device code.
 
 A mixed module has kernels whose buffers are in the device's memory, and whose parallel loops are
-to run there. Each pass is a pure function of one such kernel.
+to run there. Each pass is a pure function of one such kernel. In order:
+
+    bind_loops          gives parallel loops to blocks and threads
+    verify_memory       checks that the host and the device each keep to their own memory
+    lower_reductions    turns reductions across threads into warp shuffles
+    merge_shared        lays shared buffers out in the one allocation that a launch provides
+    insert_barriers     synchronises the threads that share those
+    split               outlines each grid, and leaves a launch in its place
 """
 
 import itertools
@@ -37,6 +44,8 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Geometry:
+    """What the passes know of a device."""
+
     warp: int = 32
     """How many threads can exchange values without memory."""
     threads: int = 256
@@ -52,6 +61,8 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Split:
+    """A module after the host/device split."""
+
     host: Mapping[str, Kernel]
     """The mixed module's kernels, with a `Launch` in place of each `Grid`."""
     device: Mapping[str, Kernel]
@@ -69,7 +80,12 @@ def to_host_and_device(mixed: Mapping[str, Kernel], geometry: Geometry) -> Split
 
 
 def bind_loops(kernel: Kernel, geometry: Geometry) -> Kernel:
-    """Make a `Grid` of each parallel loop at the top of a kernel. All else is host code."""
+    """Make a `Grid` of each parallel loop at the top of a kernel. All else is host code.
+
+    Each iteration goes to a team: one thread, a warp or a block. The team's threads take the
+    iterations of the parallel loops inside in turn, so that neighbours touch neighbouring memory.
+    They all run the code between those loops, but only the first stores.
+    """
     body = (_grid(s, geometry) if isinstance(s, For) and s.is_parallel else s for s in kernel.body)
     return replace(kernel, body=tuple(body))
 
@@ -85,7 +101,11 @@ def _grid(loop: For, geometry: Geometry) -> Grid:
 
 
 def _team_size(loop: For, geometry: Geometry) -> int:
-    """A block where it shares memory or has work for each thread, and otherwise a warp."""
+    """How many threads share an iteration of an outer loop.
+
+    One, with no parallel loop inside; a block, where it shares memory or has work for each thread;
+    and otherwise a warp.
+    """
     inner = [s.extent for s in statements(loop.body) if isinstance(s, For) and s.is_parallel]
     if not inner:
         return 1
@@ -98,6 +118,8 @@ def _team_size(loop: For, geometry: Geometry) -> int:
 
 
 def _distributed(body: Block, member: Dim, team: int) -> Block:
+    """The body as one member of a team runs it, with its share of each parallel loop."""
+
     def rule(statement: Statement) -> Block | None:
         match statement:
             case For(index, inner, is_parallel=True):
@@ -122,7 +144,7 @@ def _iteration(loop: For, position: Dim, body: Block) -> Block:
 
 
 def lower_reductions(kernel: Kernel, geometry: Geometry) -> Kernel:
-    """Replace each `Combine`. A team of several warps passes their totals through shared memory."""
+    """Replace each `Combine` by shuffles. Several warps pass their totals through shared memory."""
     return _with_grids(kernel, lambda grid: _with_shuffles(grid, geometry.warp))
 
 
@@ -148,14 +170,14 @@ def _with_shuffles(grid: Grid, warp: int) -> Grid:
 
 
 def _butterfly(combine: ir.Combine, width: int) -> Block:
-    """Give each run of `width` threads their total."""
+    """A butterfly reduction, which gives each run of `width` threads their total."""
     total = combine.variable
     others = (ir.Exchange(total.dtype, total, width >> n) for n in range(1, width.bit_length()))
     return tuple(ir.Assign(total, apply(combine.combiner, total, other)) for other in others)
 
 
 def merge_shared(kernel: Kernel, geometry: Geometry) -> Kernel:
-    """Lay the buffers end to end. None reuses another's bytes, which would cost a barrier."""
+    """Lay shared buffers end to end. None reuses another's bytes, which would cost a barrier."""
     return _with_grids(kernel, lambda grid: _with_one_allocation(grid, geometry.shared_bytes))
 
 
@@ -178,6 +200,10 @@ def _with_one_allocation(grid: Grid, limit: int) -> Grid:
 
 
 def insert_barriers(kernel: Kernel) -> Kernel:
+    """Put a barrier between two steps if they touch one shared buffer and either writes it.
+
+    The iterations of a parallel loop are independent, so such a loop is one step.
+    """
     return _with_grids(kernel, _with_barriers)
 
 
@@ -208,6 +234,7 @@ class _BarrierInserter:
                 self._varying.add(statement.index)
 
     def block(self, block: Block, pending: _Touched) -> tuple[Block, _Touched]:
+        """A block with its barriers, and what it leaves touched. `pending` precedes it."""
         result: list[Statement] = []
         for statement in block:
             if self._has_steps(statement):
@@ -230,7 +257,7 @@ class _BarrierInserter:
         return replace(statement, body=body), before | after
 
     def _has_steps(self, statement: Statement) -> bool:
-        """Whether barriers belong inside it, and not around it."""
+        """Whether barriers belong inside a statement, and not around it."""
         if not isinstance(statement, For | If) or getattr(statement, "is_parallel", False):
             return False
         touched = self._touched(statement)
@@ -255,7 +282,7 @@ class _BarrierInserter:
 
 
 def verify_memory(name: str, kernel: Kernel) -> None:
-    """Host code must keep out of the kernel's buffers, and device code out of the host's values."""
+    """Check that host code keeps out of the buffers, and device code out of the host's values."""
     host = tuple(s for s in kernel.body if not isinstance(s, Grid))
     grids = tuple(s for s in kernel.body if isinstance(s, Grid))
     for verb, buffers in (("writes", written_in(host)), ("reads", read_in(host))):
@@ -273,8 +300,11 @@ def verify_memory(name: str, kernel: Kernel) -> None:
 
 
 def split(mixed: Mapping[str, Kernel]) -> Split:
-    """Outline each grid. The device's kernels lose their dead code, and the host does not launch
-    one that is left with no statements or has no blocks."""
+    """Outline each grid as a kernel of the device, and leave its launch to the host.
+
+    The device's kernels lose their dead code. One that is left with no statements, or has no
+    blocks, is not launched.
+    """
     host, device = {}, {}
     for name, kernel in mixed.items():
         body: list[Statement] = []

@@ -28,7 +28,7 @@ _ERF = (
 
 
 def exp(x: Expr) -> Expr:
-    """Results under 2.5e-38 become 0, which spares the slow arithmetic on subnormal numbers."""
+    """e to the x. Results under 2.5e-38 become 0, which spares slow arithmetic on subnormals."""
     bounded = clamp(x, _EXP_LOWEST, _EXP_HIGHEST)
     # The exponent is one short and the polynomial doubled, so that 2^128 need not be formed.
     biased = apply("fma", bounded, math.log2(math.e), _ROUNDER + 126)
@@ -51,7 +51,7 @@ _APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "tanh": tanh, 
 
 
 def expanded(expr: Apply) -> Expr | None:
-    """What a renderer should emit for a function that CPUs lack, if that is not a libm call."""
+    """A function that CPUs lack, in terms of simpler ones; or None, to emit it or call libm."""
     if expr.dtype == DType.FLOAT16 and PRIMITIVES.get(expr.function) == "f":
         wide = (argument.cast(DType.FLOAT32) for argument in expr.arguments)
         return apply(expr.function, *wide).cast(expr.dtype)
@@ -61,12 +61,16 @@ def expanded(expr: Apply) -> Expr | None:
 
 
 def _odd_sigmoid(x: Expr, p: Sequence[float], q: Sequence[float], limit: float) -> Expr:
-    """Past the limit the quotient grows with x, so the clamp makes it exactly 1 or -1."""
+    """The rational approximation `x * p(x^2) / q(x^2)`, clamped to [-1, 1].
+
+    Past the limit the quotient grows with x, so the clamp makes it exactly 1 or -1.
+    """
     square = apply("min", x * x, limit**2)
     return clamp(x * _polynomial(p, square) / _polynomial(q, square), -1.0, 1.0)
 
 
 def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    """Evaluate a polynomial by Horner's rule."""
     total = as_expr(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = apply("fma", total, x, coefficient)

@@ -160,7 +160,7 @@ class Store:
 
 @dataclass(frozen=True)
 class CopyBytes:
-    """Between memories that do not overlap."""
+    """Copy between memories that do not overlap."""
 
     target: Address
     source: Address
@@ -197,16 +197,21 @@ class If:
 
 @dataclass(frozen=True)
 class Fail:
-    """End the kernel with an error. In a `Grid`, the thread leaves only its innermost parallel
-    loop, if it is in one, because the rest of its team will wait for it."""
+    """End the kernel with an error.
+
+    In a `Grid`, the thread leaves only its innermost parallel loop, if it is in one, because the
+    rest of its team will wait for it.
+    """
 
     message: str
 
 
 @dataclass(frozen=True)
 class Combine:
-    """Follows a parallel loop that accumulates in `variable`, starting from the identity. Each
-    thread that ran a part of the loop gets the total of all."""
+    """A reduction across threads: each gets the total of all their values of `variable`.
+
+    It follows a parallel loop that accumulates in that, starting from the identity.
+    """
 
     variable: Variable
     combiner: str

@@ -22,6 +22,7 @@ _OPERATORS = {
 
 
 def kernel_text(name: str, kernel: ir.Kernel) -> str:
+    """A kernel as indented text."""
     parameters = [
         *(f"{b.name}: {b.dtype}" for b in kernel.buffers),
         *(s.text for s in kernel.sizes),
@@ -38,6 +39,7 @@ def _lines(block: ir.Block) -> Iterator[str]:
 
 
 def _head(statement: ir.Statement) -> str:
+    """A statement's own line, without its body."""
     match statement:
         case ir.Define(variable, value):
             return f"{'var' if variable.is_mutable else 'let'} {variable.name} = {_value(value)}"

@@ -1,4 +1,4 @@
-"""What several families of ops share: checks on operands, and the choice of a working type."""
+"""What several families of ops share: checks on operands, working types, and groups of nodes."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ def require(condition: bool, problem: str) -> None:
 
 
 def require_kind(kinds: str, first: Typed, *others: Typed | None) -> None:
-    """The operands have one element type, which is of one of these NumPy kinds."""
+    """Check that the operands have one element type, which is of one of these NumPy kinds."""
     expected = " or ".join(_KINDS[kind] for kind in kinds)
     require(first.dtype.numpy.kind in kinds, f"expected {expected} elements, not {first.dtype}")
     for other in filter(None, others):
@@ -43,7 +43,7 @@ def require_length(length: int, **lists: Sequence[object]) -> None:
 
 
 def require_axes(axes: Sequence[int], rank: int) -> None:
-    """The axes are in canonical form: ascending, distinct and not negative."""
+    """Check that axes are in canonical form: ascending, distinct and not negative."""
     require(
         list(axes) == [axis for axis in range(rank) if axis in axes],
         f"expected distinct ascending axes in range({rank}), not {list(axes)}",
@@ -51,7 +51,7 @@ def require_axes(axes: Sequence[int], rank: int) -> None:
 
 
 def require_at_most(a: Dim, b: Dim, what: str) -> None:
-    """`a <= b`, which is left to a run where it cannot be decided now."""
+    """Check that `a <= b`. What cannot be decided now is left to a run."""
     require(not proves_at_most(b + 1, a), f"{what} is {a}, over {b}")
     same(minimum(a, b), a, what)
 
@@ -72,7 +72,7 @@ def require_channels(x: Typed) -> None:
 
 
 def require_broadcasts_to(x: Typed, shape: Shape, what: str) -> None:
-    """`x` broadcasts to `shape`, and leaves it as it is."""
+    """Check that `x` broadcasts to `shape`, and leaves that as it is."""
     require(x.rank <= len(shape), f"{what} is {x.type}, which does not fit {list(shape)}")
     for dim, target in zip(reversed(x.shape), reversed(shape), strict=False):
         if dim != 1:
@@ -92,11 +92,13 @@ def by_axis(axes: Sequence[int], rank: int, values: Sequence[T], name: str) -> d
 
 
 def only(values: Sequence[Any], name: str) -> Any:
+    """The one element of a list, which must have no other."""
     require_length(1, **{name: values})
     return values[0]
 
 
 def replaced(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
+    """A copy of `items` with `item` at `position`."""
     return (*items[:position], item, *items[position + 1 :])
 
 
@@ -130,14 +132,17 @@ def formula(element: Callable[..., Expr], *tensors: Tensor) -> Tensor:
 
 
 def converted(builder: Builder, x: Value, dtype: DType) -> Value:
+    """Add a Cast, unless `x` has the type already."""
     return x if x.dtype == dtype else builder.add("Cast", x, to=dtype)
 
 
 def reshaped(builder: Builder, x: Value, shape: Shape) -> Value:
+    """Add a Reshape, unless `x` has the shape already."""
     return x if x.shape == shape else builder.add("Reshape", x, shape=shape)
 
 
 def widened_float(builder: Builder, x: Value) -> Value:
+    """Check that `x` is of floats, and convert it to its `wide_type`."""
     require_kind("f", x)
     return converted(builder, x, wide_type(x.dtype))
 
@@ -161,11 +166,12 @@ def counting(builder: Builder, count: Dim, rank: int = 1) -> Value:
 
 
 def cut(builder: Builder, x: Value, axis: int, start: Dim, end: Dim, step: int = 1) -> Value:
+    """Add a Slice along one axis."""
     return builder.add("Slice", x, axes=(axis,), starts=(start,), ends=(end,), steps=(step,))
 
 
 def split_heads(builder: Builder, x: Value, heads: int, attribute: str) -> Value:
-    """From [batch, length, heads * depth] to [batch, length, heads, depth]."""
+    """Reshape [batch, length, heads * depth] to [batch, length, heads, depth]."""
     require(heads > 0, f"for {x.type}, {attribute} must be 1 or more")
     batch, length, hidden = x.shape
     same(hidden % heads, 0, "the elements left over by the heads and zero")

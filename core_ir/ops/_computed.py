@@ -31,6 +31,7 @@ _ENDLESS = 2.0**62
 
 
 def _known(use: Use, vector: Value) -> Sequence[Dim | None]:
+    """The elements of a vector of sizes, with None for each that only a run can tell."""
     require(vector.rank == 1, f"{vector.name!r} must be a vector, not {vector.type}")
     if not vector.type.is_static:
         raise UnsupportedError(f"the length of {vector.name!r} is known only at run time")
@@ -38,10 +39,12 @@ def _known(use: Use, vector: Value) -> Sequence[Dim | None]:
 
 
 def _sizes(known: Sequence[Dim | None], bound: Shape) -> Shape:
+    """A shape of the sizes that are known, and of the bound symbols for the others."""
     return tuple(new if dim is None else dim for dim, new in zip(known, bound, strict=True))
 
 
 def _as_usual(use: Use, *operands: Value, **attrs: Any) -> Sequence[Value]:
+    """Hand over to the op's ordinary reader, now that the sizes are attributes."""
     results = reader_of(use.op)[0](use, *operands, **attrs)
     return [results] if isinstance(results, Value) else results
 
@@ -154,7 +157,7 @@ def _read_slice(
 def _sliced_anywhere(
     use: Use, x: Value, axes: Value, cuts: Sequence[Value], is_dense: bool
 ) -> Value:
-    """Cut every axis: one that turns out not to be listed, from end to end."""
+    """Slice along axes that only a run can tell: all are cut, the unlisted ones from end to end."""
     b, wholes = use.builder, ([0] * x.rank, x.shape, [1] * x.rank)
     columns = [
         b.add("ScatterElements", integers(b, whole), axes, given)
@@ -166,6 +169,7 @@ def _sliced_anywhere(
 
 
 def _sliced(use: Use, x: Value, axis: int, span: Sequence[Value], is_dense: bool) -> Value:
+    """Slice one axis by a start, an end and a step that only a run can tell."""
     b, (start, end, step) = use.builder, span
     zero, size = integer(b, 0), integer(b, x.shape[axis])
     # Backwards, the first index is one less than the size, and the end may lie before the axis.

@@ -1,4 +1,4 @@
-"""Reading RNN, GRU and LSTM.
+"""Reading RNN, GRU and LSTM: the cells that take one step, and the loop over the steps.
 
 The inputs of all steps are multiplied by their weights at once. Only the product with the state is
 left to the steps, which are the body of a `while` unless they are few.
@@ -49,7 +49,10 @@ Step = Callable[[Builder, Value, Sequence[Value]], list[Value]]
 
 
 class Cell:
-    """The plain RNN's. `r` is [hidden, gates * hidden], and `bias` is W's and then R's."""
+    """One step of the plain RNN, for one direction. GRU's and LSTM's derive from it.
+
+    `r` is [hidden, gates * hidden], and `bias` is W's and then R's.
+    """
 
     gates: ClassVar = 1
     states: ClassVar = 1
@@ -78,6 +81,7 @@ class Cell:
         return [self._gate(b, 0, b.add("Add", x, b.add("MatMul", states[0], self.r)))]
 
     def _gate(self, b: Builder, activation: int, x: Value) -> Value:
+        """Clip `x` if the op asks for that, and apply the activation of this number."""
         if self.clip is not None:
             x = b.add("Clip", x, b.scalar(-self.clip, x.dtype), b.scalar(self.clip, x.dtype))
         return self.activations[activation](b, x)
@@ -121,7 +125,7 @@ class _Lstm(Cell):
         *sums, candidate = _pieces(b, b.add("Add", x, b.add("MatMul", h, self.r)), 4)
 
         def gate(number: int, cell: Value) -> Value:
-            """ONNX's order is input, output, forget."""
+            """The input, output or forget gate, which is ONNX's order, with its peephole."""
             total = sums[number]
             if self.peepholes:
                 total = b.add("Add", total, b.add("Mul", self.peepholes[number], cell))
@@ -143,7 +147,7 @@ def activations_of(
     alphas: Sequence[float],
     betas: Sequence[float],
 ) -> list[list[Activation]]:
-    """Those of each direction. Each takes the next alpha or beta only if it has a use for one."""
+    """The activation functions of each direction. Only one that uses an alpha or beta takes one."""
     each = len(kind.default_activations)
     names = names or kind.default_activations * directions
     counts = {each * directions, 2} if kind is Cell else {each * directions}  # RNN's default has 2
@@ -167,7 +171,7 @@ def _activate(name: str, values: Mapping[str, float], b: Builder, x: Value) -> V
 
 
 def _pieces(b: Builder, x: Value, count: int) -> Sequence[Value]:
-    """Equal parts of the last axis."""
+    """Split the last axis into equal parts."""
     return b.node(
         "Split", [x], {"axis": x.rank - 1, "split": (x.shape[-1] // count,) * count}
     ).outputs
@@ -178,6 +182,7 @@ def _complement(b: Builder, gate: Value) -> Value:
 
 
 def _blend(b: Builder, gate: Value, x: Value, other_gate: Value, other: Value) -> Value:
+    """`gate * x + other_gate * other`."""
     return b.add("Add", b.add("Mul", gate, x), b.add("Mul", other_gate, other))
 
 
@@ -266,6 +271,8 @@ def _share(b: Builder, name: str, x: Value, direction: int, shape: Shape) -> Val
 
 
 def _step(cell: Cell, projected: Value, live: Value | None) -> Step:
+    """A cell's step, which holds the states and gives zeros once a sequence is not `live`."""
+
     def step(b: Builder, number: Value, states: Sequence[Value]) -> list[Value]:
         following = cell.step(b, b.add("Gather", projected, number), *states)
         if live is None:
@@ -282,7 +289,7 @@ def _or_zero(b: Builder, condition: Value, x: Value) -> Value:
 
 
 def _scan(use: Use, step: Step, states: Sequence[Value], length: Dim) -> Sequence[Value]:
-    """The last states, and then the outputs of all steps."""
+    """Take all the steps. Returns the last states, and then the outputs of all steps."""
     b, carried, outputs = use.builder, [integer(use.builder, 0), *states], []
     trips, rest = length // STEPS_PER_TRIP, length % STEPS_PER_TRIP
     if trips == 1 and isinstance(length, int):
@@ -300,8 +307,10 @@ def _scan(use: Use, step: Step, states: Sequence[Value], length: Dim) -> Sequenc
 
 
 def _unrolled(b: Builder, step: Step, carried: Sequence[Value], count: int) -> list[Value]:
-    """Take some steps. `carried` is the number of the first and the states; after their next
-    values come the outputs."""
+    """Take `count` steps with no loop. Returns the next values of `carried`, then the outputs.
+
+    `carried` is the number of the first step, and the states.
+    """
     (number, *states), rows = carried, []
     for _ in range(count):
         *states, output = step(b, number, states)
@@ -313,7 +322,7 @@ def _unrolled(b: Builder, step: Step, carried: Sequence[Value], count: int) -> l
 def _loop(
     use: Use, step: Step, carried: Sequence[Value], trips: Dim, per_trip: int, end: Dim
 ) -> list[Value]:
-    """The same in a `while`, up to the step numbered `end`."""
+    """As `_unrolled`, but in a `while` that runs up to the step numbered `end`."""
     b, limit = use.builder, integer(use.builder, end)
     labels = ["_step", *["_state"] * (len(carried) - 1)]
 

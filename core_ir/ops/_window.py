@@ -25,11 +25,12 @@ class Slide:
 
     @property
     def span(self) -> Dim:
+        """The extent that one window covers, with its dilation."""
         return (self.taps - 1) * self.dilation + 1
 
     @property
     def spread(self) -> Dim:
-        """The extent that one window for each element would cover, less the pads."""
+        """The extent of a transposed convolution's result: a window for each element, less pads."""
         return (self.size - 1) * self.stride + self.span - self.before - self.after
 
     def positions(self, ceil_mode: bool = False) -> Dim:
@@ -71,6 +72,7 @@ def slides(
 
 
 def under_window(window: Sequence[Slide], position: Shape, tap: Shape) -> Shape:
+    """The input index that a tap of the window at `position` lies on."""
     return tuple(map(Slide.at, window, position, tap))
 
 
@@ -146,6 +148,6 @@ def read_convolution(
 
 
 def split_pads(totals: Sequence[Dim], auto_pad: str) -> Shape:
-    """Half at each end of each axis. An odd one goes to the start, unless it is "SAME_UPPER"."""
+    """Split each axis's padding between its ends. An odd one goes first, unless "SAME_UPPER"."""
     less, more = [n // 2 for n in totals], [n - n // 2 for n in totals]
     return (*less, *more) if auto_pad == "SAME_UPPER" else (*more, *less)

@@ -188,6 +188,7 @@ def _read_attention(
 
 
 def _unpacked(b: Builder, x: Value, heads: int, attribute: str) -> Value:
+    """Rearrange [batch, length, heads * depth] as [batch, heads, length, depth]."""
     return b.add("Transpose", split_heads(b, x, heads, attribute), perm=_SWAP_HEADS)
 
 
@@ -240,7 +241,7 @@ def _bias(b: Builder, mask: Value | None, visible: Iterator[Value], dtype: DType
 
 
 def _grouped(b: Builder, q: Value, bias: Value | None, groups: Dim) -> tuple[Value, Value | None]:
-    """The heads that share their keys become the rows of one head, so that no key is copied."""
+    """Grouped-query attention: make heads that share keys the rows of one, so no key is copied."""
     batch, heads, queries, depth = q.shape
     if heads == groups:
         return q, bias
@@ -270,7 +271,7 @@ def _steps(
 
 
 def _zero_where_masked(b: Builder, rows: Value, bias: Value | None) -> Value:
-    """ONNX gives zeros for a query that sees no key, and passes every other NaN on."""
+    """Zero the rows of queries that see no key, as ONNX does. Every other NaN is passed on."""
     if bias is None:
         return rows
     is_blind = b.add("Equal", b.add("ReduceMax", bias, axes=(3,)), b.scalar(-math.inf, bias.dtype))

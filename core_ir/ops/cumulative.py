@@ -19,6 +19,8 @@ from core_ir.types import Array
 
 
 def _cumulative(name: str, combiner: str, doc: str) -> None:
+    """Declare a cumulative op."""
+
     def definition(
         x: Tensor, *, axis: int, exclusive: bool = False, reverse: bool = False
     ) -> Tensor:
@@ -40,7 +42,7 @@ def _shifted(x: Tensor, combiner: str, step: int) -> Tensor:
 
 
 def _totals(x: Tensor, combiner: str, reverse: bool) -> Tensor:
-    """Along the middle one of three axes."""
+    """The running totals along the middle one of three axes."""
     outer, length, inner = x.shape
 
     def reference(array: Array) -> Array:

@@ -61,7 +61,10 @@ def _corners(boxes: Tensor, is_centred: bool) -> Tensor:
 
 
 def _overlaps(call: Callable[..., Any], a: Sequence[Any], b: Sequence[Any], limit: Any) -> Any:
-    """On expressions or on arrays, whichever `call` applies functions to."""
+    """Whether two boxes' intersection over union exceeds `limit`.
+
+    It works on expressions or on arrays, whichever `call` applies functions to.
+    """
     height, width = (call("min", a[i + 1], b[i + 1]) - call("max", a[i], b[i]) for i in (0, 2))
     areas = [(box[1] - box[0]) * (box[3] - box[2]) for box in (a, b)]
     shared = height * width
@@ -69,6 +72,8 @@ def _overlaps(call: Callable[..., Any], a: Sequence[Any], b: Sequence[Any], limi
 
 
 def _keep_in_numpy(corners: Array, order: Array, most: Array, limit: Array) -> Array:
+    """Greedy non-maximum suppression in NumPy, over boxes in order of their scores."""
+
     def call(name: str, *arrays: Array) -> Array:
         return FUNCTIONS[name](*arrays)
 
@@ -92,6 +97,7 @@ def _keep_in_loops(
     most: Readable,
     limit: Readable,
 ) -> None:
+    """Greedy non-maximum suppression in the loop IR, over boxes in order of their scores."""
     batches, classes, boxes = shape
 
     def box(number: Expr) -> list[Expr]:

@@ -85,7 +85,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[tuple[Label, ...]]
 
 
 def _diagonal(builder: Builder, term: _Term) -> _Term:
-    """The term with each label once."""
+    """Take the diagonal along each label that a term repeats."""
     for label in dict.fromkeys(term.labels):
         while len(axes := [axis for axis, own in enumerate(term.labels) if own == label][:2]) == 2:
             x, rest = term.value, [axis for axis in range(term.value.rank) if axis not in axes]
@@ -98,12 +98,13 @@ def _diagonal(builder: Builder, term: _Term) -> _Term:
 
 
 def _without_ones(builder: Builder, term: _Term) -> _Term:
-    """An axis of extent 1 broadcasts, as one that is not there does."""
+    """Drop a term's axes of extent 1, which broadcast as missing ones do."""
     sizes = {label: size for label, size in term.sizes.items() if size != 1}
     return _Term(reshaped(builder, term.value, tuple(sizes.values())), tuple(sizes))
 
 
 def _summed(builder: Builder, term: _Term, kept: Collection[Label]) -> _Term:
+    """Sum a term over all labels but those that are `kept`."""
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in kept)
     if not axes:
         return term
@@ -112,6 +113,7 @@ def _summed(builder: Builder, term: _Term, kept: Collection[Label]) -> _Term:
 
 
 def _product(builder: Builder, a: _Term, b: _Term, kept: Collection[Label]) -> _Term:
+    """Contract two terms by one MatMul, over the labels that are not `kept`."""
     a, b = _summed(builder, a, {*kept, *b.labels}), _summed(builder, b, {*kept, *a.labels})
     batch = [[label] for label in a.labels if label in b.labels and label in kept]
     depth = [label for label in a.labels if label not in kept]

@@ -109,7 +109,10 @@ def power(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    """By squaring. Past six bits of exponent, only the powers of 1 and -1 are not 0 or too big."""
+    """An integer power, by squaring.
+
+    Past six bits of exponent, only the powers of 1 and -1 are not 0 or too big.
+    """
     result, square = as_expr(1, base.dtype), base
     for bit in range(6):
         result = select((exponent & (1 << bit)).ne(0), result * square, result)
@@ -154,7 +157,7 @@ _RUN = 8
 
 
 def _folded(function: str) -> Callable[..., Expr]:
-    """In order, but a few at a time: a chain of hundreds would be too deep to emit."""
+    """Fold operands with `function`, a few at a time: a chain of hundreds is too deep to emit."""
 
     def fold(*xs: Expr) -> Expr:
         if len(xs) <= _RUN:

@@ -134,7 +134,7 @@ def reverse_sequence(
 
 
 def position(index: Expr, x: Tensor, axis: int) -> Expr:
-    """Where along an axis of `x` an index points."""
+    """An index from data as a position along an axis of `x`, with a check of its range."""
     index, size = index.cast(DType.INT64), x.shape[axis]
     at = select(index < 0, index + size, index)
     message = f"an index is out of range for axis {axis}, whose size is {size}"

@@ -112,11 +112,14 @@ def _require_fit(zero: Tensor | None, shape: Shape) -> None:
 
 
 def _above(element: Expr, zero: Tensor | None, index: Shape) -> Expr:
+    """An element as an int32, less its zero point."""
     wide = element.cast(_SUM)
     return wide if zero is None else wide - zero.broadcast_at(index).cast(_SUM)
 
 
 def _padded(x: Tensor, window: list[Slide], fill: Tensor) -> Tensor:
+    """`x` with the window's padding, filled with a value that only a run can tell."""
+
     def element(n: Dim, c: Dim, *place: Dim) -> Expr:
         at = [i - slide.before for i, slide in zip(place, window, strict=True)]
         value = x.read((n, c, *at), outside=0)
@@ -138,7 +141,10 @@ def _read_conv(use: Use, x: Value, w: Value, *zeros: Value | None, **attrs: Any)
 
 
 def _unless_zero(use: Use, *zeros: Value | None) -> list[Value | None]:
-    """Asking for the elements of one that is left out notes that the build relies on them."""
+    """The zero points, with None for each that is a constant 0.
+
+    Asking for the elements of one that is left out notes that the build relies on them.
+    """
     return [
         None if isinstance(z, Constant) and not z.data.any() and use.known(z) else z for z in zeros
     ]
@@ -208,6 +214,7 @@ def _quantised(builder: Builder, real: Value, scale: Value, zero: Value) -> Valu
 def _rescaled(
     builder: Builder, sums: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero: Value
 ) -> Value:
+    """Requantise int32 sums, from the scales of their factors to that of the result."""
     total, x_unit, w_unit, y_unit = (
         converted(builder, v, DType.FLOAT32) for v in (sums, x_scale, w_scale, y_scale)
     )

@@ -141,7 +141,7 @@ def _read_expand(use: Use, x: Value, *, shape: Shape) -> Results:
 
 
 def expanded_shape(x: Value, shape: Shape) -> Shape:
-    """To ONNX, a 1 in `shape` keeps the extent that `x` has."""
+    """The shape of an Expand's result. To ONNX, a 1 in `shape` keeps the extent that `x` has."""
     pairs = zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
     extents = [
         wanted if isinstance(own, Symbolic) and wanted != 1 else broadcast((own,), (wanted,))[0]
@@ -189,6 +189,7 @@ def _write_space_to_depth(node: Node) -> Attrs:
 
 
 def _image(x: Value, blocksize: int, mode: str) -> Shape:
+    """Check a use of DepthToSpace or SpaceToDepth, and return the shape of `x`."""
     require(x.rank == 4, f"the input is {x.type}, which does not have four axes")
     require(blocksize > 0, f"blocksize is {blocksize}")
     require_choice("mode", mode, ("DCR", "CRD"))

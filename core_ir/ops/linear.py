@@ -55,7 +55,7 @@ def without_added_axes(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def matrix_product(left: Tensor, right: Tensor, term: Callable[[Shape, Shape], Expr]) -> Tensor:
-    """Each element is a sum of terms, which are told where to read the two batches of matrices."""
+    """A batched matrix product, whose terms are `term(index in left, index in right)`."""
     depth = same(left.shape[-1], right.shape[-2], "the inner dimensions")
     batch = broadcast(left.shape[:-2], right.shape[:-2])
 

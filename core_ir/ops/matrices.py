@@ -54,7 +54,7 @@ def determinant(x: Tensor) -> Tensor:
 
 
 def _eliminated(x: Tensor) -> Tensor:
-    """Triangular matrices with the same determinants: of two swapped rows, one is negated."""
+    """Gaussian elimination that keeps the determinants: of two swapped rows, one is negated."""
     count, size, _ = x.shape
 
     def reference(array: Array) -> Array:

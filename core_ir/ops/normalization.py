@@ -237,11 +237,13 @@ def _mean_square(builder: Builder, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def _standardised(builder: Builder, x: Value, axes: tuple[int, ...], epsilon: float) -> Value:
+    """`(x - mean) / sqrt(variance + epsilon)`, over these axes."""
     _, centred, variance = _moments(builder, x, axes)
     return builder.add("Mul", centred, _inverse_deviation(builder, variance, epsilon))
 
 
 def _affine(builder: Builder, x: Value, scale: Value, bias: Value | None) -> Value:
+    """`x * scale + bias`."""
     for op, operand, name in (("Mul", scale, "the scale"), ("Add", bias, "the bias")):
         if operand is not None:
             require_broadcasts_to(operand, x.shape, name)

@@ -130,8 +130,10 @@ def _read_col2im(
 
 
 def _overlapped(patches: Tensor, window: Sequence[Slide], sizes: Sequence[Dim]) -> Tensor:
-    """Sum [batch, groups, *positions, *taps, channels] into [batch, all channels, *sizes]. Each
-    element gathers from the few taps that can fall on it."""
+    """Overlap-add [batch, groups, *positions, *taps, channels] as [batch, all channels, *sizes].
+
+    Each element gathers from the few taps that can fall on it.
+    """
     batch, groups, *_, channels = patches.shape
 
     def element(n: Dim, g: Dim, c: Dim, *index: Dim) -> Expr:

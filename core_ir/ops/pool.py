@@ -165,7 +165,10 @@ def _spatial_axes(x: Tensor) -> range:
 def _indices_of_largest(
     b: Builder, x: Value, window: Sequence[Slide], positions: Sequence[Dim], is_column_major: bool
 ) -> Value:
-    """Where in all of `x` the first of the largest elements of each window is."""
+    """MaxPool's second output: where in all of `x` the first largest element of each window is.
+
+    It is made of other ops, so that a backend's MaxPool has only the first output.
+    """
     batch, channels, *sizes = x.shape
     rank, planes = len(window), batch * channels
     covered = [

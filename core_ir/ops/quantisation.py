@@ -123,6 +123,7 @@ def _read_dequantize(
 
 
 def _spread(x: Value, scale: Value, axis: int = 1, block_size: int = 0) -> dict[str, Any]:
+    """The attributes that say how scales are spread over `x`. A single scale needs none."""
     if scale.type.size == 1:
         return {}
     return {"axis": normal_axis(axis, x.rank), "block_size": block_size}
@@ -130,7 +131,7 @@ def _spread(x: Value, scale: Value, axis: int = 1, block_size: int = 0) -> dict[
 
 @writes("QuantizeLinear", "DequantizeLinear")
 def _write(node: Node) -> Attrs:
-    """What goes without saying is left out, since it would need a later opset."""
+    """Write the attributes, less those that go without saying and would need a later opset."""
     implied = {"block_size": 0, "output_dtype": (node.inputs[2:] and node.output.dtype) or "uint8"}
     return {name: value for name, value in node.attrs.items() if value != implied.get(name)}
 

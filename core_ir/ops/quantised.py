@@ -43,7 +43,7 @@ def _require_levels(dtype: DType, scale: float, *levels: int) -> None:
 
 @dataclass(frozen=True)
 class QuantisedTensor:
-    """An operand, with what its integers stand for."""
+    """An operand of bytes, with its scale and its zero point."""
 
     tensor: Tensor
     scale: float
@@ -53,10 +53,11 @@ class QuantisedTensor:
         _require_levels(self.tensor.dtype, self.scale, self.zero)
 
     def steps(self, index: Shape) -> Expr:
-        """How far an element lies above zero. Padding is zero."""
+        """An element as an int32, less the zero point. Padding gives 0."""
         return self.tensor.read(index, outside=self.zero).cast(_SUM) - self.zero
 
     def real(self, element: Expr, unit: float = 1) -> Expr:
+        """Dequantise an element, in multiples of `unit`."""
         return (element.cast(_FLOAT) - self.zero) * (self.scale / unit)
 
 
@@ -75,6 +76,7 @@ class Requantisation:
         require(self.low <= self.high, f"low is {self.low}, over {self.high}")
 
     def of(self, steps: Expr) -> Expr:
+        """Round a number of steps of the scale, add the zero point, and saturate."""
         return quantised(steps, self.zero, self.low, self.high).cast(self.dtype)
 
 
@@ -106,7 +108,7 @@ class QuantisedLayer:
     def element(
         self, channel: Dim, extents: Sequence[Dim], indices: Callable[..., tuple[Shape, Shape]]
     ) -> Expr:
-        """`indices` says where `x` and `w` are read for each term of the sum."""
+        """One requantised result. `indices` says where `x` and `w` are read for each term."""
 
         def term(*inner: Dim) -> Expr:
             in_x, in_w = indices(*inner)
@@ -312,6 +314,7 @@ def softmax(
 
 @written_as("QAdd", "QAveragePool", "QMaxPool", "QSoftmax")
 def _write_unweighted(builder: Builder, node: Node) -> Value:
+    """Spell an op as ONNX does: a float op between DequantizeLinear and QuantizeLinear."""
     named = zip(find_op(node.op).signature.parameters, node.operands, strict=False)
     operands = [_dequantised(builder, node, name, value) for name, value in named]
     return _requantised(builder, node, _float_op(builder, node, *operands))
@@ -319,6 +322,7 @@ def _write_unweighted(builder: Builder, node: Node) -> Value:
 
 @written_as("QConv", "QMatMul")
 def _write_layer(builder: Builder, node: Node) -> Value:
+    """Spell a product likewise, with its weights and its bias dequantised too."""
     x, w, w_scale = node.operands[:3]
     bias, w_zero = (*node.inputs[3:], None, None)[:2]
     if w_zero is not None and w_zero.shape != w_scale.shape:

@@ -50,6 +50,7 @@ def random(
 
 
 def _mixed(bits: Expr) -> Expr:
+    """SplitMix64's finaliser."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ apply("shr", bits, shift)) * factor
     return bits ^ apply("shr", bits, 31)
@@ -60,6 +61,7 @@ def _scaled(b: Builder, x: Value, scale: float, offset: float) -> Value:
 
 
 def _form(like: Value | None, shape: Shape, dtype: DType | None) -> tuple[Shape, DType]:
+    """The shape and the type of a random op's result, from its attributes or from `like`."""
     dtype = dtype or (like.dtype if like else DType.FLOAT32)
     require(dtype.is_float, f"it cannot draw {dtype} elements")
     return like.shape if like else shape, dtype
@@ -165,6 +167,7 @@ def _read_computed_dropout(
 
 
 def _dropped(use: Use, x: Value, share: Value, seed: int | None) -> Results:
+    """Dropout in training: the result and the mask, with a `share` of the elements dropped."""
     b, wide = use.builder, wide_type(x.dtype)
     mask = b.add("GreaterOrEqual", use.random(x.shape, seed), share)
     left = converted(b, b.add("Sub", b.scalar(1, _WIDE), share), wide)

@@ -170,7 +170,7 @@ def first_in_order(keys: Tensor, count: Dim, eligible: Tensor | None = None) -> 
 
 @dataclass(frozen=True)
 class _Heap:
-    """One row of the output, with the greatest of its items at the root."""
+    """Heapsort in one row of the output: a heap of positions, the greatest item at its root."""
 
     loops: LoopBuilder
     output: Writable
@@ -215,7 +215,7 @@ class _Heap:
                 self._sink(item, as_expr(0), last)
 
     def _sink(self, item: Expr, start: Expr, size: Expr) -> None:
-        """Put an item at `start` or below. The loop IR has no `break`, so `end` drops to 0."""
+        """Sift an item down from `start`. The loop IR has no `break`, so `end` drops to 0."""
         loops = self.loops
         hole, end = loops.variable(start), loops.variable(size)
         levels = int(min(bounds(self.capacity)[1], MAX_SIZE)).bit_length()
@@ -233,6 +233,7 @@ class _Heap:
         self._put(hole, item)
 
     def _precedes(self, a: Expr, b: Expr) -> Expr:
+        """Whether the item at `a` sorts before that at `b`: by their keys, and then by position."""
         verdict = self.loops.variable(a < b)
         pair = [self.loops.index(item, self.items) for item in (a, b)]
         with self.loops.loop(self.columns) as step:

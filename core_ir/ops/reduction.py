@@ -37,6 +37,8 @@ def _write_reduction(node: Node) -> Attrs:
 
 
 def _reduction(name: str) -> Callable[[Reducer], Reducer]:
+    """Declare a reduction op, with its reader and its writer."""
+
     def register(reducer: Reducer) -> Reducer:
         def definition(x: Tensor, *, axes: tuple[int, ...], keepdims: bool = True) -> Tensor:
             require_axes(axes, x.rank)
@@ -52,6 +54,7 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
 
 
 def _finished(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    """Drop the reduced axes, unless `keepdims`."""
     return reshape(x, (dim for axis, dim in enumerate(x.shape) if keepdims or axis not in axes))
 
 
@@ -128,6 +131,8 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _position_of(name: str, extreme: Reducer, doc: str) -> None:
+    """Declare ArgMax or ArgMin."""
+
     def definition(
         x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
     ) -> Tensor:

@@ -64,6 +64,7 @@ def _half_pixel(a: AxisScaling, i: Dim) -> Ratio:
 
 
 def _cropped(a: AxisScaling, i: Dim) -> Ratio:
+    """Where an element of the result lies in the input, for "tf_crop_and_resize"."""
     unit = math.lcm(*(end.denominator for end in a.crop))
     start, stop = (int(end * unit) for end in a.crop)
     is_single = 1 - minimum(a.new - 1, 1)  # a single element lies half way
@@ -93,6 +94,7 @@ def _scalings(
     roi: Sequence[float] | None,
     policy: str,
 ) -> list[AxisScaling]:
+    """How each axis is scaled, from ONNX's scales or sizes, crop and aspect ratio policy."""
     require((scales is None) != (sizes is None), "it needs either scales or sizes")
     require_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     count = len(olds)
@@ -200,6 +202,8 @@ def _nearest(
     coordinate: Callable[[AxisScaling, Dim], Ratio],
     rounding: Callable[[Dim, Dim], Dim],
 ) -> Tensor:
+    """Resample every axis by taking the nearest element."""
+
     def position(axis: int, i: Dim) -> Dim:
         return (
             scalings[axis].inside(rounding(*coordinate(scalings[axis], i)))
@@ -217,6 +221,7 @@ def _interpolated(
     coordinate: Callable[[AxisScaling, Dim], Ratio],
     by: _Filter,
 ) -> Tensor:
+    """Resample one axis with a linear or a cubic filter."""
     # Antialiasing widens the filter by the factor that the axis shrinks by.
     wide, narrow = (maximum(scaling.down, scaling.up), scaling.up) if by.antialias else (1, 1)
     radius = ceil_div((1 if by.cubic is None else 2) * wide, narrow)
@@ -255,6 +260,8 @@ def _rounded(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _extrapolated(x: Tensor, scalings: dict[int, AxisScaling], value: float) -> Tensor:
+    """Put `value` wherever a crop reaches outside the input."""
+
     def element(*index: Dim) -> Expr:
         result = x[index]
         for axis, scaling in scalings.items():

@@ -52,8 +52,11 @@ def taps(
     padding: str = "zeros",
     align_corners: bool = False,
 ) -> list[Tap]:
-    """Elements are at whole coordinates. A reflection is at the centres of the outermost ones if
-    `align_corners`, and else at their edges."""
+    """The elements along one axis that a sample at `coordinate` is made of, with their weights.
+
+    Elements are at whole coordinates. A reflection is at the centres of the outermost ones if
+    `align_corners`, and else at their edges.
+    """
     require_positive(size, "the extent of an axis that is sampled")
     whole = apply("round" if mode == "nearest" else "floor", coordinate)
     base = select(whole.eq(whole), clamp(whole, -_FAR, _FAR), -_FAR).cast(DType.INT64)
@@ -85,7 +88,7 @@ def cubic_near(distance: Expr, a: float = _CUBIC) -> Expr:
 
 
 def cubic_far(distance: Expr, a: float = _CUBIC) -> Expr:
-    """The same, from 1 to 2."""
+    """Keys's cubic weight, for a distance from 1 to 2."""
     return a * (distance - 1) * (distance - 2) * (distance - 2)
 
 

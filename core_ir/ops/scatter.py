@@ -125,7 +125,7 @@ def _require_updates(x: Tensor, updates: Tensor, shape: Shape) -> None:
 
 
 def _scatter(x: Tensor, depth: int, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    """`rows` are positions among the first `depth` axes of `x`, taken as one."""
+    """Scatter updates into `rows`, which are positions among the first `depth` axes of `x`."""
     require_choice("reduction", reduction, _FIRST_OPSETS)
     count, width = rows.type.size, product(x.shape[depth:])
     matrix = reshape(x, (product(x.shape[:depth]), width))
@@ -138,6 +138,7 @@ def _scatter(x: Tensor, depth: int, rows: Tensor, updates: Tensor, reduction: st
 
 
 def _update_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """A copy of the matrix `x`, with each update combined into its row, in order."""
     height, width = x.shape
 
     def reference(array: Array, at: Array, new: Array) -> Array:
@@ -166,7 +167,7 @@ def _update_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Te
 
 
 def _mean(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    """Each term is divided before it is added, so that no sum overflows."""
+    """Scatter by the mean. Each term is divided before it is added, so that no sum overflows."""
     require_kind("iuf", x)
     wide = DType.FLOAT64 if x.dtype.is_float else DType.INT64 if x.dtype.is_signed else DType.UINT64
     ones = [compute((t.shape[0], 1), lambda *_: as_expr(1, wide)) for t in (x, updates)]

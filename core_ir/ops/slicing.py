@@ -72,6 +72,7 @@ def _read_slice(
 
 
 def _clamped(start: Dim, end: Dim, step: Dim, size: Dim) -> tuple[Dim, Dim, int]:
+    """ONNX's start and end of a slice, counted from the front and clamped to the axis."""
     if not isinstance(step, int):
         raise UnsupportedError(f"its step is {step}")
 

@@ -64,7 +64,7 @@ def dft(
 
 
 def _fft(x: Tensor, inverse: bool) -> Tensor:
-    """Stockham's algorithm on [part, time, signal]. It needs no reordering of the result."""
+    """The FFT of [part, time, signal], by Stockham's algorithm, which needs no reordering."""
     _, length, signals = x.shape
 
     def root(part: Dim, t: Dim) -> Expr:
@@ -81,7 +81,7 @@ def _fft(x: Tensor, inverse: bool) -> Tensor:
 
 
 def _combined(x: Tensor, roots: Tensor, stride: Dim) -> Tensor:
-    """From `radix` interleaved transforms of `done` points each, one of `radix * done` points."""
+    """One pass of the FFT: it merges `radix` interleaved transforms of `done` points each."""
     _, done, radix, rest = x.shape
 
     def element(part: Dim, block: Dim, k: Dim, m: Dim) -> Expr:
@@ -96,6 +96,7 @@ def _combined(x: Tensor, roots: Tensor, stride: Dim) -> Tensor:
 
 
 def _factors(length: Dim) -> list[Dim]:
+    """The radices of an FFT of this length, fours first."""
     if not isinstance(length, int):
         return [length]
     factors: list[Dim] = []

@@ -129,7 +129,7 @@ class Scanner:
 
     @contextmanager
     def blaming(self, position: int | None = None) -> Iterator[None]:
-        """Give a place in the text to what goes wrong in making sense of it."""
+        """Raise an error in the block as a `ModelError` with a line and a column."""
         try:
             yield
         except (ModelError, ValueError, OverflowError) as error:
@@ -282,14 +282,14 @@ class _Parser(Scanner):
         return replace(node, outputs=tuple(outputs))
 
     def _device_of(self, node: Node) -> str:
-        """Where the results are of a well-typed node that does not say."""
+        """The device of a well-typed node's results, where the text does not give it."""
         if node.op == DEVICE_COPY:
             return str(node.attrs["device"])
         like = self._functions[node.attrs["callee"]].results if node.op == CALL else node.operands
         return next((value.device for value in like if not isinstance(value, Constant)), HOST)
 
     def _application(self, scope: Scope) -> Node:
-        """All of a node but its outputs."""
+        """Parse all of a node but its outputs."""
         inputs: list[Value | None] = []
         attrs: dict[str, Any] = {}
         op = self.name("an op")

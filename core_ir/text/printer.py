@@ -34,6 +34,7 @@ def to_text(module: IRModule, *, elide_constants: bool = False) -> str:
 
 
 def _contents(constant: Constant, elide: bool) -> str:
+    """A constant's elements as text: a list, one repeated element, base64, or "elided"."""
     data = constant.data
     is_small = data.size <= _MOST_LITERALS
     if elide and not is_small:

@@ -23,6 +23,7 @@ Done = TypeVar("Done")
 
 
 def generate(module: IRModule, arch: str, precision: Precision, tune: bool) -> Generated:
+    """Do the backend's `codegen`."""
     cuts = {region.name: _cut(region, precision) for region in module.regions}
     steps = [step for cut in cuts.values() for step in cut.steps]
     problems = dict.fromkeys(step.problem for step in steps if isinstance(step, TemplateCall))
@@ -58,7 +59,7 @@ def _cut(region: Function, precision: Precision) -> Cut:
 
 
 def _on_every_core(compile_: Callable[[Key], Done], keys: list[Key], what: str) -> dict[Key, Done]:
-    """NVRTC releases the interpreter's lock."""
+    """Compile each key on a pool of threads. NVRTC releases the interpreter's lock."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         context = copy_context()  # which says whether the cache may be used
         compiled = pool.map(lambda key: context.copy().run(compile_, key), keys)

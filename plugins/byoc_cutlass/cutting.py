@@ -17,6 +17,8 @@ _VIEWS = ("Cast", "Transpose", *RESHAPES)
 
 @dataclass(frozen=True)
 class TemplateCall:
+    """A launch of a CUTLASS template, on these arguments."""
+
     problem: GemmProblem
     arguments: tuple[Argument, ...]
     origins: tuple[Origin, ...]
@@ -27,7 +29,10 @@ class TemplateCall:
 
 
 class Cut:
-    """Other ops are put off until a product or a result needs them, so that most of them fuse."""
+    """A region as `steps`: launches of templates, and the generated kernels between them.
+
+    Other ops are put off until a product or a result needs them, so that most of them fuse.
+    """
 
     def __init__(self, rewritten: Rewritten) -> None:
         self.steps: list[TemplateCall | CudaKernel] = []
@@ -46,7 +51,7 @@ class Cut:
             self._copy(value, Result(position))
 
     def _place_results(self) -> dict[int, Value]:
-        """Each is computed where it belongs. Returns those that turn out to exist elsewhere."""
+        """Have each result computed in its own buffer. Returns those that must be copied there."""
         copies = {}
         for position, result in enumerate(self._function.results):
             value = self._unshaped(result)
@@ -57,12 +62,14 @@ class Cut:
         return copies
 
     def _multiply(self, node: Node, problem: GemmProblem) -> None:
+        """Add a product's launch, after the kernels that compute its operands."""
         operands = [self._unshaped(value) for value in node.operands]
         self._compute(operands)
         arguments = (*map(self._argument, operands), self._allocate(node.output))
         self.steps.append(TemplateCall(problem, arguments, node.origins))
 
     def _compute(self, values: Sequence[Value]) -> None:
+        """Add the kernels that put these values in memory, unless they are there."""
         wanted = dict.fromkeys(filter(self._is_pending, values))
         nodes = post_order(self._producers(list(wanted)), lambda n: self._producers(n.operands))
         if not nodes:
@@ -73,6 +80,7 @@ class Cut:
         self._generate(part, [self._allocate(value) for value in results])
 
     def _needed_later(self, nodes: list[Node], wanted: dict[Value, None]) -> dict[Value, None]:
+        """The values of `nodes` to store too, since other nodes or the results need them."""
         inside = set(nodes)
         needed: dict[Value, None] = {}
         for value in (value for node in nodes for value in node.outputs):
@@ -94,6 +102,7 @@ class Cut:
         self._generate(builder.function(self._function.name, params, [copy]), [result])
 
     def _generate(self, part: Function, results: Sequence[Argument]) -> None:
+        """Lower a part of the region to CUDA kernels, which write these results."""
         outer: dict[Argument, Argument] = {Result(n): r for n, r in enumerate(results)}
         outer |= {Param(n): self._stored[param] for n, param in enumerate(part.params)}
         lowered = to_cuda(part)
@@ -114,7 +123,7 @@ class Cut:
         return [self._function.producers[value] for value in values if self._is_pending(value)]
 
     def _unshaped(self, value: Value) -> Value:
-        """A reshape has the bytes of its operand."""
+        """The value under any reshapes, which has the same bytes."""
         while (node := self._function.producers.get(value)) and node.op in RESHAPES:
             (value,) = node.operands
         return value

@@ -22,7 +22,10 @@ _KEPT_SEQUENCES = 2048
 
 
 class CudaDevice(Device):
-    """A region's launches are gathered. A sequence that comes again is replayed as a CUDA graph."""
+    """An NVIDIA GPU, or its simulator.
+
+    A region's launches are gathered. A sequence that comes again is replayed as a CUDA graph.
+    """
 
     @dataclass(frozen=True)
     class Options:
@@ -53,7 +56,7 @@ class CudaDevice(Device):
         self.driver.free(address)
 
     def upload(self, address: int, source: Array) -> None:
-        """By way of pinned memory, from which a copy is asynchronous, and which frees `source`."""
+        """Copy to the device through pinned memory, which is asynchronous, and frees `source`."""
         self._flush()
         for start in range(0, source.nbytes, _STAGING_BYTES):
             nbytes = min(source.nbytes - start, _STAGING_BYTES)
@@ -73,6 +76,7 @@ class CudaDevice(Device):
         self.driver.fill(address, POISON, nbytes)
 
     def launch(self, launch: KernelLaunch) -> None:
+        """Launch a kernel: with the rest of its sequence if a region is open, and else at once."""
         if self._gathered is None:
             self.driver.launch(launch)
         else:
@@ -135,6 +139,7 @@ class CudaDevice(Device):
             raise RunError(failures[0])
 
     def _flush(self) -> None:
+        """Send the gathered launches to the driver, as a graph if there is one for them."""
         if not self._gathered:
             return
         launches, self._gathered = tuple(self._gathered), []
@@ -145,7 +150,7 @@ class CudaDevice(Device):
             self.driver.launch(launch)
 
     def _graph_of(self, launches: tuple[KernelLaunch, ...]) -> Graph | None:
-        """None the first time: sizes that never come again are not worth a graph."""
+        """The CUDA graph of a sequence, or None the first time: its sizes may never come again."""
         if len(launches) == 1 or not self.options.graphs:
             return None
         graph = None

@@ -32,7 +32,7 @@ class KernelLaunch:
 
 
 class Driver(ABC):
-    """A failure is a `RunError`, or an `ArtifactError` for code that cannot be loaded."""
+    """CUDA's driver. It raises `RunError`, or `ArtifactError` for code that cannot be loaded."""
 
     name: str = ""
     """Of the GPU's model, if there is a GPU."""
@@ -62,7 +62,7 @@ class Driver(ABC):
 
     @abstractmethod
     def load(self, kernel: DeviceKernel) -> Function:
-        """Its code stays loaded until `release`."""
+        """Load a kernel's code, which stays until `release`."""
 
     @abstractmethod
     def allow_shared_bytes(self, function: Function, nbytes: int) -> None:
@@ -83,7 +83,7 @@ class Driver(ABC):
 
     @abstractmethod
     def destroy_graph(self, graph: Graph) -> None:
-        """A launch of it that is under way still finishes."""
+        """Free a graph. A launch of it that is under way still finishes."""
 
     @abstractmethod
     def synchronise(self) -> None: ...

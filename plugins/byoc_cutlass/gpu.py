@@ -20,7 +20,7 @@ _ORIN = (8, 7)
 
 
 class GpuDriver(Driver):
-    """It shares the GPU's primary context with other libraries, and leaves theirs current."""
+    """NVIDIA's driver. It shares the primary context with other libraries, and keeps theirs."""
 
     def __init__(self, ordinal: int = 0) -> None:
         try:
@@ -48,7 +48,7 @@ class GpuDriver(Driver):
 
     @property
     def arch(self) -> str | None:
-        """The best for this GPU of those that the backend builds for."""
+        """The newest architecture that the backend builds for and that this GPU runs."""
         known = [arch for arch in get_args(Arch) if _capability_of(arch) <= self.capability]
         return max(known, key=_capability_of, default=None)
 
@@ -122,6 +122,7 @@ class GpuDriver(Driver):
         self._acquired.close()
 
     def _find(self, ordinal: int) -> object:
+        """Start the driver, check its version, and return the GPU of this ordinal."""
         from cuda.bindings import driver
 
         self._cuda: Any = driver
@@ -133,7 +134,7 @@ class GpuDriver(Driver):
         return self._ask("cuDeviceGet", ordinal)
 
     def _image(self, kernel: DeviceKernel) -> bytes:
-        """Machine code runs on later GPUs of its generation. For newer ones, PTX is compiled."""
+        """The code to load: the cubin for a GPU of its generation, and PTX for a newer one."""
         wanted = _capability_of(kernel.arch)
         if self.capability < wanted:
             found = "sm_{}{}".format(*self.capability)
@@ -146,12 +147,13 @@ class GpuDriver(Driver):
         return kernel.cubin if runs_cubin else kernel.ptx.encode() + b"\0"
 
     def _call(self, function: str, *arguments: object) -> Any:
+        """Call the driver with our context current."""
         with self._current():
             return self._ask(function, *arguments)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """A context is current for one thread, and any thread may run or close a model."""
+        """Make our context current on this thread, since any thread may run or close a model."""
         self._ask("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -159,6 +161,7 @@ class GpuDriver(Driver):
             self._ask("cuCtxPopCurrent")
 
     def _ask(self, function: str, *arguments: object) -> Any:
+        """Call the driver, check the status, and return its first result."""
         status, *results = getattr(self._cuda, function)(*arguments)
         if status != self._cuda.CUresult.CUDA_SUCCESS:
             raise RunError(f"{function} failed with {status.name}")

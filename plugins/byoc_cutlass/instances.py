@@ -1,4 +1,4 @@
-"""An instance of a CUTLASS template: all that is fixed in a kernel's code, and that code."""
+"""The instances of CUTLASS's templates, with their code, and the problems that they are run on."""
 
 import hashlib
 import re
@@ -32,8 +32,10 @@ class EpilogueActivation(IntEnum):
 
 @dataclass(frozen=True)
 class Tile:
-    """The rows, columns and depth of a block's share, a warp's part of it, and how many steps
-    along the depth are in shared memory at once."""
+    """A thread block's tile and a warp's, as rows, columns and depth, and the pipeline's stages.
+
+    `stages` is how many steps along the depth are in shared memory at once.
+    """
 
     block: Shape
     warp: Shape
@@ -55,7 +57,10 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Instance:
-    """Sizes, strides and the epilogue are a launch's parameters, so a model needs few of these."""
+    """A template with all its compile-time parameters.
+
+    Sizes, strides and the epilogue are a launch's parameters, so a model needs few of these.
+    """
 
     template: Literal["gemm", "conv"]
     precision: Precision
@@ -76,6 +81,7 @@ class Instance:
         return Compiled(entry, source, ptx, cubin, int(shared_bytes))
 
     def _definitions(self) -> str:
+        """The C++ that gives the template its parameters."""
         is_half = self.precision == "fp16"
         shapes = {
             "Tile": self.tile.block,
@@ -103,7 +109,10 @@ class Instance:
 
 @dataclass(frozen=True)
 class GemmProblem:
-    """A call of it has the two factors, the bias and the residual if any, and then the result."""
+    """What one launch of a template computes.
+
+    A call of it has the two factors, the bias and the residual if any, and then the result.
+    """
 
     template: Literal["gemm", "conv"]
     precision: Precision

@@ -52,7 +52,7 @@ _PRODUCTS = {DType.FLOAT32: ("__fmul_rn", "fmaf"), DType.FLOAT64: ("__dmul_rn", 
 
 @dataclass(frozen=True)
 class CudaSource:
-    """Its parameters are the buffers, the sizes and, if there are messages, the status."""
+    """A kernel's text. It takes the buffers, the sizes and, if it has messages, the status."""
 
     text: str
     entry: str
@@ -61,7 +61,7 @@ class CudaSource:
 
 @dataclass(frozen=True)
 class CudaKernel:
-    """Kernels with the same symbol have the same module."""
+    """A generated kernel, with its launch and its call. Equal symbols mean equal modules."""
 
     source: CudaSource
     loops: Kernel
@@ -74,7 +74,7 @@ class CudaKernel:
         return self.call.symbol
 
     def module(self, arch: str) -> RuntimeModule:
-        """Compile it."""
+        """Compile the kernel for an architecture."""
         source, launch, call = self.source, self.launch, self.call
         ptx, cubin = compile_cuda(source.text, arch)
         parameters: list[Parameter] = [Pointer(n) for n in range(len(call.arguments))]
@@ -104,7 +104,7 @@ class CudaFunction:
 
 
 def to_cuda(function: Function) -> CudaFunction:
-    """Parameters and results are dense and row-major, and `why_declined` passes every node."""
+    """Lower and render a function whose nodes all pass `why_declined`. Tensors are row-major."""
     lowered = lower_for_device(function, _GEOMETRY)
     return CudaFunction(tuple(map(_kernel, lowered.steps)), lowered.constants, lowered.baked)
 
@@ -122,6 +122,7 @@ def _kernel(step: DeviceStep) -> CudaKernel:
 
 
 def render(kernel: ir.Kernel) -> CudaSource:
+    """Render a kernel of the device module, whose body is one `Grid`."""
     (grid,) = kernel.body
     assert isinstance(grid, ir.Grid)
     arithmetic, messages = CudaArithmetic(), Messages()
@@ -148,6 +149,8 @@ def render(kernel: ir.Kernel) -> CudaSource:
 
 
 class CudaArithmetic(Arithmetic):
+    """Overrides the arithmetic that CUDA writes differently from C."""
+
     qualifiers = "static __device__"
 
     def apply(self, function: str, dtype: DType, operands: Sequence[str]) -> str:
@@ -158,7 +161,7 @@ class CudaArithmetic(Arithmetic):
         return super().apply(function, dtype, operands)
 
     def cast(self, x: str, source: DType, result: DType) -> str:
-        """One instruction converts to or from float16, which is held as its bits."""
+        """Convert `x`. One instruction converts to or from float16, which is held as its bits."""
         if source == result or DType.FLOAT16 not in (source, result):
             return super().cast(x, source, result)
         if not (source.is_float and result.is_float):
@@ -175,6 +178,8 @@ class CudaArithmetic(Arithmetic):
 
 
 class _DeviceBody(FunctionBody):
+    """Adds threads, barriers, shared memory and shuffles to the C renderer."""
+
     def __init__(self, kernel: ir.Kernel, arithmetic: CudaArithmetic, messages: Messages) -> None:
         super().__init__(kernel.sizes, arithmetic, messages)
         self._on_failure = "return;"
@@ -190,6 +195,7 @@ class _DeviceBody(FunctionBody):
         self.block(grid.body)
 
     def loop(self, loop: ir.For, begin: str, end: str) -> None:
+        """Write a loop. A thread that fails in a parallel one leaves only that: its team waits."""
         if not (loop.is_parallel and any(isinstance(s, ir.Fail) for s in statements(loop.body))):
             super().loop(loop, begin, end)
             return

@@ -66,7 +66,7 @@ class DeviceKernel(Record, frozen=True):
 
 
 def integer(value: Dim, bits: Literal[32, 64] = 64) -> Integer:
-    """A `long long` or an `int`. A run in which the value does not fit is refused."""
+    """A parameter that is a `long long` or an `int`. A run in which it does not fit is refused."""
     return Integer(to_size(value), bits)
 
 
@@ -117,6 +117,7 @@ def kernel_module(
 
 
 def kernel_of(module: RuntimeModule) -> DeviceKernel:
+    """Decode the kernel that a module holds."""
     try:
         return msgspec.msgpack.decode(zlib.decompress(module.data), type=DeviceKernel)
     except (zlib.error, msgspec.DecodeError) as error:

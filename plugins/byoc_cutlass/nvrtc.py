@@ -21,7 +21,7 @@ _COMPILED = DiskCache("cutlass")
 
 
 def why_missing() -> str | None:
-    """An answer for `Backend.unavailable`."""
+    """Why NVRTC or a header cannot be used, or None: an answer for `Backend.unavailable`."""
     try:
         _versions()
     except metadata.PackageNotFoundError as error:
@@ -56,6 +56,7 @@ def _compile(source: str, arch: str) -> tuple[str, bytes]:
 
 
 def _output(program: object, measure: Callable[..., Any], fill: Callable[..., Any]) -> bytes:
+    """Fetch one of a program's outputs, given NVRTC's functions for its size and its bytes."""
     (size,) = _checked(measure(program))
     contents = bytearray(size)
     _checked(fill(program, contents))
@@ -69,7 +70,7 @@ def _checked(answer: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _include_flags() -> list[str]:
-    """The packages share a folder, unless they were installed in different places."""
+    """The flags that find each package's headers, wherever that was installed."""
     return [
         f"-I{metadata.distribution(package).locate_file(folder)}"
         for package, folders in _HEADERS.items()

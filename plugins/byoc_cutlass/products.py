@@ -26,10 +26,10 @@ def dense_strides(shape: Shape) -> tuple[Dim, ...]:
 
 
 class LayoutBuilder(Builder):
-    """A change of a constant is made now. Any other is made once, and cancels with its inverse.
+    """Builds changes of layout and of element type, each once, and cancels inverse ones.
 
-    So if each convolution asks for its operands with channels last, and turns its result back,
-    nothing is left between two of them. The same goes for float16.
+    A change of a constant is made now. If each convolution asks for its operands with channels
+    last, and turns its result back, nothing is left between two of them. The same goes for float16.
     """
 
     def __init__(self) -> None:
@@ -43,6 +43,7 @@ class LayoutBuilder(Builder):
         self._producers.update(dict.fromkeys(node.outputs, node))
 
     def changed(self, op: str, x: Value, **attrs: Any) -> Value:
+        """Apply a unary op, unless that has been done already. On a constant it is folded."""
         key = (op, x, repr(attrs))
         if key not in self._changes:
             if isinstance(x, Constant):
@@ -58,7 +59,7 @@ class LayoutBuilder(Builder):
         return x if whole == tuple(range(x.rank)) else self.changed("Transpose", x, perm=whole)
 
     def converted(self, x: Value, dtype: DType) -> Value:
-        """The conversion goes before any views, so that they remain views of what is stored."""
+        """Convert `x` to a type, before any views, so that they remain views of what is stored."""
         views: list[Node] = []
         while x.dtype != dtype and (view := self._producer(x, "Transpose", *RESHAPES)):
             views.append(view)
@@ -101,6 +102,7 @@ class Rewritten:
 
 
 def rewrite_products(region: Function, precision: Precision) -> Rewritten:
+    """Replace each product and its epilogue by one node, between the changes of layout it needs."""
     region = expand_composites(inline_fused(region), lambda node: node.op in ("Gemm", "Attention"))
     found = _find_products(region)
     rewriter = _Rewriter(precision)
@@ -115,7 +117,7 @@ def rewrite_products(region: Function, precision: Precision) -> Rewritten:
 
 
 def _find_products(region: Function) -> dict[Node, Match]:
-    """The rules are matched anew, since an epilogue may reach into the parts of a Gemm."""
+    """The match of each node in a product. They are found anew: an epilogue may be in a Gemm."""
     found: dict[Node, Match] = {}
     for root in reversed(region.nodes):
         fitting = [
@@ -149,13 +151,15 @@ class _Factor(NamedTuple):
         return _Factor(x.shape, x, dense_strides(x.shape))
 
     def batch_strides(self, axes: int) -> list[Dim]:
-        """It broadcasts along an axis by a stride of 0."""
+        """The strides of the batch's axes, with 0 for each that it broadcasts along."""
         own = zip(self.shape[:-2], self.strides, strict=False)
         strides = [0 if extent == 1 else stride for extent, stride in own]
         return [0] * (axes - len(strides)) + strides
 
 
 class _Rewriter(LayoutBuilder):
+    """Builds the rewritten region, node by node, and records the problem of each product."""
+
     def __init__(self, precision: Precision) -> None:
         super().__init__()
         self.renamed: dict[Value, Value] = {}
@@ -175,7 +179,7 @@ class _Rewriter(LayoutBuilder):
         self.renamed[match.root.output] = (self._conv if is_conv else self._gemm)(match)
 
     def _conv(self, match: Match) -> Value:
-        """Channels are padded with zeros to the widest access, in the filters and in the image."""
+        """Rewrite a convolution with channels last, padded with zeros to the widest access."""
         wide = WIDE_ACCESS[self._precision_of(match)]
         operands = self._operands(match, "x", "w", "bias", "residual")
         for name in [name for name in operands if name != "bias"]:
@@ -205,7 +209,7 @@ class _Rewriter(LayoutBuilder):
         return self.transposed(result, _TO_CHANNELS_FIRST)
 
     def _gemm(self, match: Match) -> Value:
-        """A transposition of a factor or of the result is only a matter of strides."""
+        """Rewrite a matrix product. Transposing a factor or the result only changes strides."""
         a, b, *addends = self._operands(match, "a", "b", "bias", "residual").values()
         *batch, m, n = match["product"].shape
         k = a.shape[-1]
@@ -235,12 +239,12 @@ class _Rewriter(LayoutBuilder):
         )
 
     def _left(self, a: Value) -> _Factor:
-        """Its rows must be contiguous."""
+        """The left factor, made dense unless its rows are contiguous."""
         factor = _Factor(a.shape, *self.strided(a))
         return factor if factor.strides[-1] == 1 else _Factor.dense(a)
 
     def _right(self, b: Value) -> _Factor:
-        """Its rows or its columns must be contiguous. A weight's columns are made so."""
+        """The right factor, with its rows or its columns contiguous. A weight's columns are."""
         if isinstance(b, Constant):
             source = self.transposed(b, (*range(b.rank - 2), b.rank - 1, b.rank - 2))
             *batch, column, row = dense_strides(source.shape)
@@ -249,7 +253,7 @@ class _Rewriter(LayoutBuilder):
         return factor if 1 in factor.strides[-2:] else _Factor.dense(b)
 
     def _expanded(self, x: Value, batch: Sequence[Dim]) -> _Factor:
-        """For a batch that broadcasts in more ways than two strides can say."""
+        """A factor copied out to the whole batch, if two strides cannot say how it broadcasts."""
         return _Factor.dense(self.add("Expand", x, shape=(*batch, *x.shape[-2:])))
 
     def _precision_of(self, match: Match) -> Precision:
@@ -261,6 +265,7 @@ class _Rewriter(LayoutBuilder):
         return {name: self.converted(self.renamed.get(x, x), dtype) for name, x in present.items()}
 
     def _launch(self, match: Match, operands: list[Value], shape: Shape, **fields: Any) -> Value:
+        """Add the node of a template's launch, and return its result in the type of the match's."""
         result = Value(match.root.output.name, TensorType(operands[0].dtype, shape))
         node = Node("cutlass", tuple(operands), (result,), origins=self.origins)
         self.append(node)
@@ -281,7 +286,7 @@ class _Rewriter(LayoutBuilder):
 
 
 def _result_strides(match: Match) -> list[Dim]:
-    """Those of the product's axes, in a result that may be a transposition of it."""
+    """The strides of the product's axes, in a result that may be a transposition of it."""
     strides = dense_strides(match.root.output.shape)
     if "moved" not in match:
         return list(strides)
@@ -289,7 +294,10 @@ def _result_strides(match: Match) -> list[Dim]:
 
 
 def _axes(batch: Sequence[Dim], m: Dim, a: _Factor, b: _Factor, d: Sequence[Dim]) -> list[_Axis]:
-    """As few as can be, with the rows last. Matrices that share their `b` become one tall one."""
+    """Merge the batch's axes and the rows into as few as can be, with the rows last.
+
+    So matrices that share their `b` become one tall one.
+    """
     of_batch = map(_Axis, batch, a.batch_strides(len(batch)), b.batch_strides(len(batch)), d)
     axes = [_Axis(m, a.strides[-2], 0, d[-2])]
     for axis in reversed([axis for axis in of_batch if axis.extent != 1]):
@@ -302,4 +310,5 @@ def _axes(batch: Sequence[Dim], m: Dim, a: _Factor, b: _Factor, d: Sequence[Dim]
 
 
 def _alignment(wide: int, *counts: Dim) -> int:
+    """The elements in one access: `wide` if that divides every count, and else 1."""
     return wide if all(count % wide == 0 for count in counts) else 1

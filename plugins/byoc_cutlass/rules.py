@@ -37,7 +37,7 @@ def _gemm_fits(match: Match) -> Verdict:
 
 
 def _is_one_product(match: Match) -> Verdict:
-    """The pattern of SiLU spells its operand twice, and the two might match different nodes."""
+    """Reject empty operands, and a SiLU whose two mentions of its operand match different nodes."""
     gated = [node for node in match.nodes if node.op == "Sigmoid"]
     if gated and set(match.root.operands) != {gated[0].output, *gated[0].operands}:
         return Reject("it multiplies by the sigmoid of something else")
@@ -69,6 +69,7 @@ def _matrices_fit(match: Match) -> Verdict:
 
 
 def _keeps_rows(match: Match) -> Verdict:
+    """Whether the result's transposition keeps its rows contiguous, with two batch axes at most."""
     perm = match.root.attrs["perm"]
     if len(perm) > 4:
         return Reject("the batch has more than two axes")
@@ -84,7 +85,7 @@ def _filters_fit(match: Match) -> Verdict:
 
 
 def _images_fit(match: Match) -> Verdict:
-    """Symbolic sizes are checked when they are known."""
+    """Reject a convolution with a tensor of 2 GiB. Symbolic sizes are checked at run time."""
     for tensor in (match["x"], match["w"], match["product"]):
         if proves_at_most(LARGEST_CONV_BYTES + 1, tensor.type.nbytes):
             return Reject(f"{tensor.type} is 2 GiB or more")

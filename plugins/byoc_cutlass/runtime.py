@@ -44,7 +44,10 @@ class CudaRuntime(Runtime):
 
 
 class _Launcher:
-    """Equal calls give the very same `KernelLaunch`, by which the device knows a sequence again."""
+    """Turns the calls of one kernel into launches.
+
+    Equal calls give the very same `KernelLaunch`, by which the device knows a sequence again.
+    """
 
     def __init__(
         self, device: CudaDevice, kernel: DeviceKernel, code: _Code, messages: Sequence[str]
@@ -83,6 +86,7 @@ class _Launcher:
         return KernelLaunch(self._code.function, grid, block, shared_bytes, arguments, spans)
 
     def _allow(self, shared_bytes: int) -> None:
+        """Raise the function's limit of dynamic shared memory, if it is lower than this."""
         if shared_bytes > self._code.allowed_shared_bytes:
             self._device.driver.allow_shared_bytes(self._code.function, shared_bytes)
             self._code.allowed_shared_bytes = shared_bytes
@@ -90,6 +94,7 @@ class _Launcher:
     def _packed(
         self, parameter: Parameter, spans: Sequence[MemorySpan], sizes: SizeResolver
     ) -> bytes:
+        """The bytes of one parameter of a launch."""
         match parameter:
             case Pointer(position):
                 return struct.pack("<Q", spans[position].address)

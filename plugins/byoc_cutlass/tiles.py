@@ -1,4 +1,4 @@
-"""The tiles that there are, and the heuristic that picks one."""
+"""The tiles that there are, and choosing one: by a heuristic, or by timing real launches."""
 
 import logging
 import time
@@ -41,14 +41,17 @@ _LAUNCHES, _ROUNDS = LONGEST_SEQUENCE - 1, 5
 
 
 def candidates(problem: GemmProblem) -> tuple[Tile, ...]:
-    """Narrow accesses take a predicate each, which leaves a large tile short of registers."""
+    """The tiles to choose from, largest first.
+
+    Narrow accesses take a predicate each, which leaves a large tile short of registers.
+    """
     tiles = _CANDIDATES[problem.precision]
     narrowest = min(problem.operand_alignment, problem.output_alignment)
     return tiles if narrowest == WIDE_ACCESS[problem.precision] else tiles[-1:]
 
 
 def estimated_tile(problem: GemmProblem, arch: str) -> Tile:
-    """The largest that fits in the result and gives every multiprocessor a block."""
+    """The largest tile that fits in the result and gives every multiprocessor a block."""
 
     def fills(tile: Tile) -> bool:
         rows, columns, _ = tile.block
@@ -60,17 +63,20 @@ def estimated_tile(problem: GemmProblem, arch: str) -> Tile:
 
 
 def typical(dim: Dim) -> int:
+    """A size as a number, with `TYPICAL_SIZE` for each symbol."""
     return evaluate(dim, dict.fromkeys(symbols(dim), TYPICAL_SIZE))
 
 
 def measured_tiles(problems: Collection[GemmProblem], arch: str) -> dict[GemmProblem, Tile]:
-    """What was measured once is remembered, and then needs no GPU."""
+    """The fastest tile for each problem. What was timed once is remembered, and needs no GPU."""
     with ExitStack() as cleanup:
         tuner = _Tuner(arch, cleanup)
         return {problem: tuner.best(problem) for problem in track(problems, "Tuning")}
 
 
 class _Tuner:
+    """Times tiles on the GPU, which it opens only when a problem is not remembered."""
+
     def __init__(self, arch: str, cleanup: ExitStack) -> None:
         self._arch, self._cleanup = arch, cleanup
 
@@ -118,7 +124,7 @@ class _Tuner:
         return DeviceTensor(address, np.dtype(np.uint8), (nbytes,), nbytes)
 
     def _round(self, launch: Callable[[], object]) -> float:
-        """Launches are only gathered until `close`, so Python's part in them is not timed."""
+        """The seconds of one launch. They are gathered until `close`, so Python is not timed."""
         self._device.open()
         for _ in range(_LAUNCHES):
             launch()

@@ -42,6 +42,7 @@ class DnnlBackend(Backend):
 
 
 def _activated(x: Pattern) -> Pattern:
+    """The pattern of any activation that oneDNN has, applied to `x`."""
     clip = op("Clip", x, optional(const("low")), optional(const("high")))
     return either(*(op(name, x) for name in ACTIVATIONS), clip)
 
@@ -76,6 +77,7 @@ def _matmul_fits(match: Match) -> Verdict:
 
 
 def _addends_fit(match: Match) -> Verdict:
+    """Whether the bias is one value for each column, and the residual has the product's shape."""
     row = match.nodes[0].output.shape[-1:]
     if "bias" not in match or match["bias"].shape in (row, (1, *row)):
         return _residual_fits(match)

@@ -1,4 +1,4 @@
-"""oneDNN's C API, version 3, through ctypes."""
+"""oneDNN's C API, version 3, through ctypes, and which of its algorithms each op is."""
 
 import ctypes
 import os
@@ -100,6 +100,7 @@ class Engine:
             raise PluginError(f"oneDNN's {function} failed: {reason}")
 
     def make(self, kind: str, constructor: str, *arguments: object) -> Handle:
+        """Create an object of some kind, which `close` destroys."""
         handle = Handle()
         self.call(constructor, ctypes.byref(handle), *arguments)
         self._cleanup.callback(self.call, f"{kind}_destroy", handle)
@@ -117,7 +118,7 @@ class Engine:
 
     @contextmanager
     def using_threads(self, count: int) -> Iterator[None]:
-        """OpenMP's setting belongs to the calling thread, and other libraries read it too."""
+        """Set OpenMP's thread count for the block only, since other libraries read it too."""
         before = self._library.omp_get_max_threads()
         self._library.omp_set_num_threads(count)
         try:

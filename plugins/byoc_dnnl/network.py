@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 @dataclass(eq=False)
 class Backing:
-    """A constant's memory, a buffer of the region's call or, with neither, part of the arena."""
+    """A tensor's memory: a constant, a buffer of the region's call, or else part of the arena."""
 
     nbytes: int
     constant: Array | None = None
@@ -61,19 +61,18 @@ class _Primitive:
 
 
 class Network:
-    """Records primitives. A tensor keeps the layout that its producer chose, until a reader
-    wants another."""
+    """Records primitives. A tensor keeps its producer's layout until a reader wants another."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._primitives: list[_Primitive] = []
 
     def any_layout(self, shape: Shape) -> Handle:
-        """Leaves the choice to the primitive."""
+        """A layout that leaves the choice to the primitive."""
         return self._layout("with_tag", shape, ANY_FORMAT)
 
     def plain_layout(self, shape: Shape, strides: Shape | None = None) -> Handle:
-        """Row-major, unless `strides` are given."""
+        """The row-major layout, or that with these `strides`."""
         return self._layout("with_strides", shape, strides and dims(strides))
 
     def constant(self, array: Array) -> DnnlTensor:
@@ -120,6 +119,7 @@ class Network:
         self._primitives.append(self._reorder(source, target))
 
     def finish(self, arena_for: Callable[[int], Array]) -> BoundNetwork:
+        """Plan the temporaries' memory, in an arena from `arena_for`, and bind the primitives."""
         primitives = _without_needless_copies(self._primitives)
         blocks = {
             backing: Block(backing.nbytes, ALIGNMENT, first, last)
@@ -132,6 +132,7 @@ class Network:
         return BoundNetwork(self._engine, primitives, memory)
 
     def _in_layout(self, x: DnnlTensor, layout: Handle) -> DnnlTensor:
+        """`x` in a layout, by a reorder if it has another. That of a constant runs now."""
         if self._engine.same_layout(x.layout, layout):
             return x
         target = self._temporary(x.shape, layout)
@@ -225,7 +226,7 @@ class BoundNetwork:
 
 
 def _without_needless_copies(primitives: Sequence[_Primitive]) -> list[_Primitive]:
-    """Where a copy is the last use of a temporary, that is made in the copy's target instead."""
+    """Drop each copy that is a temporary's last use, and make that in the copy's target instead."""
     spans = _lifetimes(primitives)
     kept = []
     for position, primitive in enumerate(primitives):

@@ -27,7 +27,7 @@ from json_runtime.provisional import allocate
 
 
 class DnnlRuntime(JsonRuntime):
-    """Not re-entrant, so all its regions can work in one arena."""
+    """Runs JSON graphs on oneDNN. It is not re-entrant, so all its regions share one arena."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
@@ -155,6 +155,7 @@ class DnnlRuntime(JsonRuntime):
         residual: DnnlTensor | None = None,
         **bounds: float,
     ) -> DnnlTensor:
+        """Record a convolution or a matrix product, with its epilogue as post-ops."""
         operands = {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: bias}
         activation = _activation(node, **bounds)
         return self._network.add(kind, arguments, operands, _shape(node), residual, activation)

@@ -1,4 +1,4 @@
-"""The instructions for each function of `core_ir.expr`, as a table of rules."""
+"""The instructions for each function of `core_ir.expr`, as a table of rules, and for `byte_dot`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -57,6 +57,7 @@ def cast(f: FunctionText, x: LlvmValue, dtype: DType) -> LlvmValue:
 
 
 def _by_kind(x: LlvmValue, floating: str, signed: str, unsigned: str) -> str:
+    """Choose by whether `x` is a float, a signed integer or an unsigned one."""
     return floating if x.type.dtype.is_float else signed if x.type.dtype.is_signed else unsigned
 
 
@@ -78,13 +79,13 @@ def _intrinsic(name: str, f: FunctionText, *operands: LlvmValue) -> LlvmValue:
 
 
 def _extreme(codes: str, f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-    """Against a constant this is one instruction: the test of `b` for NaN folds away."""
+    """A min or max that passes NaN on. Against a constant, it folds to one instruction."""
     result = _select(f, _compare(codes, f, b, a), b, a)
     return _select(f, _compare("uno - -", f, b, b), b, result) if a.type.dtype.is_float else result
 
 
 def _divide(operation: str, f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-    """Integers must not trap, as they would on 0, and on -1 with the lowest dividend."""
+    """A division or a remainder. Integers do not trap: on 0, or on -1 with the lowest dividend."""
     opcode = _by_kind(a, "f", "s", "u") + operation
     if a.type.dtype.is_float:
         return _binary(opcode, "", f, a, b)
@@ -112,6 +113,7 @@ def _absolute(f: FunctionText, x: LlvmValue) -> LlvmValue:
 def _shift(
     signed: str, unsigned: str, f: FunctionText, x: LlvmValue, count: LlvmValue
 ) -> LlvmValue:
+    """A shift. One by the width or more shifts every bit out, where LLVM's would be poison."""
     opcode = _by_kind(x, "", signed, unsigned)
     fits = _compare("- ult ult", f, count, constant(x.type, x.type.bits))
     emptied = constant(x.type, 0)
@@ -162,6 +164,7 @@ _RULES: dict[str, Rule] = {
 
 
 def byte_dot_of(level: Level) -> ByteDot:
+    """The kind of dot product of bytes that a level has."""
     if level.dot_intrinsic is None:
         return ByteDot(DType.UINT8, length=2)
     return ByteDot(DType.UINT8 if level.architecture == "x86_64" else DType.INT8, length=4)
@@ -170,6 +173,7 @@ def byte_dot_of(level: Level) -> ByteDot:
 def byte_dot(
     f: FunctionText, level: Level, a: LlvmValue, b: LlvmValue, total: LlvmValue
 ) -> LlvmValue:
+    """Emit the loop IR's `byte_dot`, exactly. That rules out x86's `pmaddubsw`, which saturates."""
     words, right = total.type, _reinterpreted(f, b, DType.INT8)
     if level.dot_intrinsic:
         name = level.dot_intrinsic.format(bits=words.bits * words.lanes)
@@ -179,6 +183,7 @@ def byte_dot(
 
 
 def _pair_sums(f: FunctionText, level: Level, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    """Multiply int16s, and add each two neighbouring products as an int32."""
     words = Type(DType.INT32, a.type.lanes // 2)
     if level.architecture == "x86_64":
         return f.call(words, _PAIR_SUMS[words.bits * words.lanes], a, b)

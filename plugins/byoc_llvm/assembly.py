@@ -12,6 +12,8 @@ _FLOATS = {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double
 
 @dataclass(frozen=True)
 class Type:
+    """An LLVM scalar or vector type."""
+
     dtype: DType
     lanes: int = 1
 
@@ -33,7 +35,7 @@ class Type:
 
     @property
     def in_memory(self) -> "Type":
-        """A bool is a bit in a register and a byte in memory."""
+        """The type in memory: a bool is a bit in a register, and a byte there."""
         return Type(DType.UINT8, self.lanes) if self.dtype == DType.BOOL else self
 
     def of(self, dtype: DType) -> "Type":
@@ -56,7 +58,7 @@ INDEX = Type(DType.INT64)
 
 
 def constant(type_: Type, value: Scalar) -> LlvmValue:
-    """The exact value, in every lane."""
+    """A constant with exactly this value in every lane."""
     text = f"0x{struct.pack('>d', value).hex()}" if type_.dtype.is_float else str(int(value))
     return LlvmValue(type_, text if type_.lanes == 1 else f"splat ({type_.element} {text})")
 
@@ -75,9 +77,11 @@ class FunctionText:
         return f"{stem}{next(self._numbers)}"
 
     def do(self, instruction: str) -> None:
+        """Add an instruction that has no result."""
         self._lines.append(f"  {instruction}")
 
     def named(self, instruction: str) -> str:
+        """Add an instruction, and return the name of its result."""
         name = self.fresh("%t")
         self.do(f"{name} = {instruction}")
         return name
@@ -86,6 +90,7 @@ class FunctionText:
         return LlvmValue(type_, self.named(instruction))
 
     def allocate(self, type_: object, alignment: int) -> str:
+        """Add an `alloca` to the entry block, and return its name."""
         name = self.fresh("%slot")
         self._allocations.append(f"  {name} = alloca {type_}, align {alignment}")
         return name
@@ -97,6 +102,7 @@ class FunctionText:
         self.do(self._call("void", function, arguments))
 
     def start(self, label: str) -> None:
+        """Begin a basic block."""
         self._lines.append(f"{label}:")
         self.block = label
 

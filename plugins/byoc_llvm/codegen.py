@@ -21,6 +21,7 @@ _OBJECTS = DiskCache("llvm")
 
 
 def generate(module: IRModule, cpu_name: str, winograd: bool) -> Generated:
+    """Do the backend's `codegen`: schedule for the CPU, and compile each distinct kernel."""
     cpu = find_cpu(cpu_name)
     level = cpu.level
     machine = Machine(
@@ -34,7 +35,7 @@ def generate(module: IRModule, cpu_name: str, winograd: bool) -> Generated:
 
 
 def compile_program(function: Kernel, cpu_name: str) -> RuntimeModule:
-    """It only makes calls, and the optimiser would take seconds over each thousand of them."""
+    """Compile the Program's function, unoptimised: each thousand calls would take seconds."""
     compiled: dict[str, RuntimeModule] = {}
     symbol = _compile_once(function, find_cpu(cpu_name), compiled, optimise=False)
     return compiled[symbol]
@@ -43,7 +44,7 @@ def compile_program(function: Kernel, cpu_name: str) -> RuntimeModule:
 def _compile_once(
     kernel: Kernel, cpu: Cpu, compiled: dict[str, RuntimeModule], *, optimise: bool = True
 ) -> str:
-    """Returns the kernel's symbol, which follows from its code."""
+    """Compile a kernel into `compiled`, unless it is there. Returns its symbol, a digest of it."""
     rendered = render(kernel, cpu)
     symbol = f"llvm_{hashlib.sha256(repr(rendered).encode()).hexdigest()[:16]}"
     if symbol not in compiled:

@@ -70,7 +70,7 @@ class JitLibrary:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    """The schedules have unrolled and vectorised already, and know better."""
+    """Run LLVM's passes, but not unrolling or vectorising: the schedules have done those better."""
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_interleaving = False
     options.loop_vectorization = options.slp_vectorization = False

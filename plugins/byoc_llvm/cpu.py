@@ -79,6 +79,7 @@ class Cpu:
 
 
 def find_cpu(name: str) -> Cpu:
+    """The CPU to build for: this one for "native", and else a typical one of the named level."""
     if name != "native":
         return Cpu(LEVELS[name], "generic", LEVELS[name].typical_cache_bytes)
     import llvmlite.binding as llvm
@@ -88,6 +89,7 @@ def find_cpu(name: str) -> Cpu:
 
 
 def native_level() -> Level:
+    """The best level that this CPU runs."""
     for level in LEVELS.values():
         if native_features().issuperset(level.needs):
             return level

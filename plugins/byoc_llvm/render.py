@@ -37,6 +37,7 @@ class Rendered:
 
 
 def render(kernel: ir.Kernel, cpu: Cpu) -> Rendered:
+    """Render a kernel as three functions: its body, a task that calls it, and the entry point."""
     body = _Body(kernel, cpu.level)
     if loop := parallel_loop(kernel):
         body.loop(loop, "%begin", "%end")
@@ -61,7 +62,7 @@ def render(kernel: ir.Kernel, cpu: Cpu) -> Rendered:
 
 
 def _task(kernel: ir.Kernel) -> FunctionText:
-    """Unpacks the closure, so that `body` can declare that its buffers do not overlap."""
+    """The function that unpacks the closure, so that `body` can declare its buffers `noalias`."""
     f = FunctionText()
     buffers, sizes = (_item(f, "ptr", "%closure", n) for n in range(2))
     arguments = [f"ptr {_item(f, 'ptr', buffers, n)}" for n in range(len(kernel.buffers))]
@@ -79,6 +80,7 @@ def _serial_entry() -> FunctionText:
 
 
 def _parallel_entry(kernel: ir.Kernel, level: Level, count: Dim) -> FunctionText:
+    """The entry point that hands `count` tasks to the context's thread pool."""
     body = _Body(kernel, level)
     f = body.f
     for n, size in enumerate(kernel.sizes):
@@ -91,6 +93,7 @@ def _parallel_entry(kernel: ir.Kernel, level: Level, count: Dim) -> FunctionText
 
 
 def _closure(f: FunctionText) -> str:
+    """Put the buffers and the sizes in one struct on the stack, and return its address."""
     closure = f.allocate("[2 x ptr]", 8)
     for n, pointer in enumerate(("%buffers", "%sizes")):
         f.do(f"store ptr {pointer}, ptr {f.named(f'getelementptr ptr, ptr {closure}, i64 {n}')}")
@@ -98,11 +101,14 @@ def _closure(f: FunctionText) -> str:
 
 
 def _item(f: FunctionText, type_: str, array: str, position: int) -> str:
+    """Load one element of an array."""
     address = f.named(f"getelementptr {type_}, ptr {array}, i64 {position}")
     return f.named(f"load {type_}, ptr {address}")
 
 
 class _Body:
+    """Renders statements and expressions of the loop IR into one LLVM function."""
+
     def __init__(self, kernel: ir.Kernel, level: Level) -> None:
         self.f, self.level = FunctionText(), level
         self.messages = Messages()
@@ -215,6 +221,7 @@ class _Body:
         return done[expr]
 
     def _compute(self, expr: Expr, done: dict[Expr, LlvmValue]) -> LlvmValue:
+        """Emit the instructions of one expression. `done` holds those of this statement so far."""
         f, type_ = self.f, _type(expr)
         match expr:
             case Literal():
@@ -256,7 +263,7 @@ class _Body:
         return f.value(_type(invoke), call)
 
     def _array(self, type_: str, items: list[str]) -> str:
-        """It lasts for one call, so the next of its type and length takes the same stack slot."""
+        """Put items in a stack array, for one call. The next of its type takes the same slot."""
         f, array_type = self.f, f"[{len(items)} x {type_}]"
         everywhere = self.names.maps[-1]
         if array_type not in everywhere:
@@ -267,6 +274,7 @@ class _Body:
         return everywhere[array_type]
 
     def _in_all_lanes(self, expr: Expr, lanes: int, done: dict[Expr, LlvmValue]) -> LlvmValue:
+        """The value of an expression, splat to `lanes` if it is a scalar."""
         type_ = Type(expr.dtype, lanes)
         if isinstance(expr, Literal):
             return constant(type_, expr.value)
@@ -300,7 +308,7 @@ class _Body:
         return f.value(type_, f"phi {type_} [{loaded}, %{taken}], [{zero.name}, %{skipped}]")
 
     def _address(self, buffer: ir.Buffer, offset: Dim) -> str:
-        """A base that neighbouring accesses share, plus a constant that fits an instruction."""
+        """An element's address: a base that neighbouring accesses share, plus a displacement."""
         element = Type(buffer.dtype).in_memory
         displacement = dict(terms(offset)).get((), 0)
         base, varying = self.names[buffer], offset - displacement
@@ -329,8 +337,11 @@ class _Body:
 
 
 def _opaque_mask(f: FunctionText, mask: LlvmValue) -> LlvmValue:
-    """The same mask, with a value that LLVM cannot see. Where LLVM 22 finds that a narrowing store
-    has one lane, it writes that lane at its old width, and so past its end."""
+    """The same mask, with a value that LLVM cannot see.
+
+    Where LLVM 22 finds that a narrowing store has one lane, it writes that lane at its old width,
+    and so past its end.
+    """
     bits = f"i{mask.type.lanes}"
     word = f.named(f"zext {bits} {f.named(f'bitcast {mask} to {bits}')} to i64")
     word = f.named(f'call i64 asm "", "=r,0"(i64 {word}) nounwind memory(none)')

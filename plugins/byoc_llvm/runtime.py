@@ -1,4 +1,4 @@
-"""Links the host's object files into the process."""
+"""Links the host's object files into the process, with the native thread pool of `pool.ll`."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -50,6 +50,7 @@ def pool_object(level: Level) -> bytes:
 
 @cache
 def pool_library() -> JitLibrary:
+    """The thread pool, which is compiled and linked once for each process."""
     return JitLibrary().link(
         pool_object(native_level()), [f"byoc_{name}" for name in _POOL_SYMBOLS]
     )

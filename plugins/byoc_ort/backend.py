@@ -49,7 +49,7 @@ class OrtBackend(Backend):
         return [Rule.each_op(self._check_node)]
 
     def check_region(self, region: Function) -> Verdict:
-        """Its nodes now share an opset, in which a kernel may be missing."""
+        """Whether onnxruntime opens the region, in whose one opset a kernel may be missing."""
         return self._opens(region, key=region.name)
 
     def codegen(self, module: IRModule) -> Generated:
@@ -63,7 +63,7 @@ class OrtBackend(Backend):
         return Generated(modules, constants)
 
     def cache_key(self) -> None:
-        """Exporting a region takes less time than hashing its weights would."""
+        """Ask for no caching: exporting a region takes less time than hashing its weights would."""
 
     def _check_node(self, node: Node) -> Verdict:
         if node.op in _FAIL_ON_EMPTY and node.operands[0].type.size == 0:
@@ -76,7 +76,7 @@ class OrtBackend(Backend):
         return self._opens(alone, key=(node.op, types, repr(node.attrs), node.foreign))
 
     def _opens(self, function: Function, key: Hashable) -> Verdict:
-        """Which kernels onnxruntime has is best learnt by asking it to open the model."""
+        """Whether onnxruntime opens a function's model, the best test of what kernels it has."""
         from byoc_ort.runtime import Session
 
         if key not in self._verdicts:
@@ -103,6 +103,7 @@ class OrtBackend(Backend):
 
 
 def _may_trap(node: Node) -> bool:
+    """Whether a node may divide the least integer by -1."""
     if node.op not in ("Div", "Mod") or node.output.dtype not in ("int32", "int64"):
         return False
     divisor = node.operands[1]

@@ -1,4 +1,4 @@
-"""Opening a session for each module, at load."""
+"""A region's module, and the onnxruntime session that runs it. Nothing here imports onnx."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Session:
     """A kernel: it reads and writes the buffers that it is given, in place."""
 
     def __init__(self, spec: SessionSpec, constants: Mapping[str, Array], threads: int) -> None:
-        """Raises `UnsupportedError` if onnxruntime refuses the model."""
+        """Open the session. Raises `UnsupportedError` if onnxruntime refuses the model."""
         self._spec, self._threads = spec, threads
         # The session may point into these for as long as it lives.
         self._weights = {
@@ -79,7 +79,7 @@ class Session:
             raise UnsupportedError(_message(error)) from None
 
     def _abandon(self) -> None:
-        """Destroying a session in the child of a fork would wait forever for its threads."""
+        """Leak the session in a fork's child, where destroying it would wait for lost threads."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
         self._session = None
 

@@ -16,8 +16,11 @@ from core_ir.types import DType
 
 @dataclass(frozen=True)
 class _Helper:
-    """Statements on `a` and `b`. `$T` is the result's type, and `$U` an unsigned one that holds
-    it and is not promoted to `int`, in which arithmetic could overflow."""
+    """The body of a helper function of `a` and `b`.
+
+    `$T` is the result's type, and `$U` an unsigned one that holds it and is not promoted to `int`,
+    in which arithmetic could overflow.
+    """
 
     body: str
 
@@ -161,4 +164,5 @@ class Arithmetic:
 
 
 def _tag(dtype: DType) -> str:
+    """A type's short name, such as `f32`, for the names of helpers."""
     return "bool" if dtype == DType.BOOL else f"{dtype.numpy.kind}{8 * dtype.itemsize}"

@@ -30,7 +30,7 @@ from core_ir.types import Array, DType, TensorType
 
 @dataclass(frozen=True, eq=False)
 class Scratch:
-    """Memory from the plan, as a `void *`. The calls that are given one object share it."""
+    """Memory from the workspace, as a `void *`. The calls that are given one object share it."""
 
     nbytes: Dim
     alignment: int = 64
@@ -66,10 +66,10 @@ Handler: TypeAlias = Callable[..., Call | Sequence[Call]]
 
 
 def to_c_calls(module: IRModule, library: Library, **handlers: Handler) -> Generated:
-    """A whole `codegen`. Each node becomes the calls that its handler returns.
+    """Do a whole `codegen`, in which each node becomes the C calls that its handler returns.
 
-    A handler is named after a rule, and called as `handler(node, **captures)`. Or it is named
-    after an op that `Rule.each_op` claims, and called as `handler(node, *inputs)`.
+    A handler is named after a rule, and called as `handler(node, **captures)`. Or it is named after
+    an op that `Rule.each_op` claims, and called as `handler(node, *inputs)`.
     """
     writer = _CallWriter(handlers)
     calls = {region.name: writer.region(region) for region in module.regions}
@@ -78,6 +78,8 @@ def to_c_calls(module: IRModule, library: Library, **handlers: Handler) -> Gener
 
 
 class _CallWriter:
+    """Turns regions into calls of kernels, each of which makes one C call."""
+
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         self.unit = TranslationUnit()
         self.constants: dict[str, Array] = {}
@@ -99,6 +101,7 @@ class _CallWriter:
         return steps
 
     def _calls(self, node: Node) -> Sequence[Call]:
+        """Ask a node's handler for its calls."""
         name = node.attrs["rule"] if node.op == FUSED else node.op
         if name not in self._handlers:
             raise PluginError(f"to_c_calls has no handler called {name!r}, for {node}")
@@ -114,6 +117,7 @@ class _CallWriter:
         return list(calls)
 
     def _step(self, prefix: str, node: Node, call: Call) -> KernelCall:
+        """Wrap one C call in a kernel, and return the call of that kernel."""
         memories = list(dict.fromkeys(x for x in call.operands if isinstance(x, _Memory)))
         names = {memory: f"b{n}" for n, memory in enumerate(memories)}
         sizes = symbols(*(x for x in call.operands if isinstance(x, Symbolic)))
@@ -133,6 +137,7 @@ class _CallWriter:
         return KernelCall(symbol, tuple(map(self._place, memories)), dims, node.origins)
 
     def _place(self, memory: _Memory) -> Argument:
+        """The argument for some memory: a constant, a region's buffer or a temporary."""
         if isinstance(memory, Derived):
             self.baked.update(source.name for source in memory.sources)
         if isinstance(memory, Constant | Derived):
@@ -144,6 +149,7 @@ class _CallWriter:
 
 
 def _check_tensors(node: Node, passed: set[Value]) -> None:
+    """Check that a node's calls take only its own tensors, and its output among them."""
     if strangers := sorted(x.name for x in passed - {*node.operands, *node.outputs}):
         raise PluginError(f"the calls for {node} take {strangers[0]!r}, which is not the node's")
     if node.outputs[0] not in passed and node.outputs[0].type.size != 0:
@@ -157,6 +163,7 @@ def _pointer_to(memory: _Memory, node: Node) -> str:
 
 
 def _number(operand: object, body: FunctionBody) -> str:
+    """The C for an operand that is not memory."""
     match operand:
         case None:
             return "NULL"

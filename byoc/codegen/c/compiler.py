@@ -48,9 +48,9 @@ _SELF_CONTAINED = re.compile(
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _DYNAMIC_SYMBOLS = 11
 _ELF_SECTION = struct.Struct("<4xI16xQQI20x")
-"""Its type, offset and size, and the section of its names."""
+"""A section's type, offset and size, and the section of its names."""
 _ELF_SYMBOL = struct.Struct("<I2xH16x")
-"""Where its name starts, and the section that defines it, or 0."""
+"""Where a symbol's name starts, and the section that defines it, or 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class Library:
 
 
 def missing_compiler() -> str | None:
-    """An answer for `Backend.unavailable`."""
+    """Why `$CC` cannot be run, or None if it can: an answer for `Backend.unavailable`."""
     try:
         program = _compiler()[0]
     except ValueError as error:
@@ -77,12 +77,12 @@ def missing_compiler() -> str | None:
 
 
 def compile_library(library: Library, runtime: str) -> RuntimeModule:
-    """A module with no kernels, for a runtime that opens it as a `SharedLibrary`."""
+    """Compile a library to a module with no kernels, which a runtime opens as a `SharedLibrary`."""
     return _compile(library, runtime, {})
 
 
 def compile_unit(unit: TranslationUnit, library: Library) -> list[RuntimeModule]:
-    """The module of a unit's kernels, or none if it has no kernel."""
+    """Compile a unit's kernels with a library, to one module. With no kernel there is none."""
     if not unit.symbols:
         return []
     text = unit.text([INTERFACE, *_headers_of(library)])
@@ -93,6 +93,7 @@ def compile_unit(unit: TranslationUnit, library: Library) -> list[RuntimeModule]
 
 
 def _c_source(unit: TranslationUnit, library: Library, module: RuntimeModule) -> CSource:
+    """What exporting a module as C needs: its kernels, its library's files and their symbols."""
     files = unbundle(module.data)
     kernels = {symbol + form for symbol in unit.symbols for form in ("", UNPACKED)}
     definitions = tuple(sorted(set(_defined_symbols(files.pop(BINARY))) - kernels))
@@ -125,6 +126,8 @@ def _compile(library: Library, runtime: str, generated: Mapping[str, bytes]) -> 
 
 @dataclass(frozen=True)
 class _Command:
+    """One command line of the C compiler."""
+
     compiler: Sequence[str]
     flags: Sequence[str]
     sources: Sequence[str]
@@ -151,7 +154,10 @@ class _Command:
 
 
 def _build(command: _Command, files: Mapping[str, bytes], originals: Mapping[str, Path]) -> bytes:
-    """The compiler sees relative paths alone, so that equal files give equal bytes anywhere."""
+    """Compile files to a shared library, or take that from the cache.
+
+    The compiler sees relative paths alone, so that equal files give equal bytes anywhere.
+    """
     with _scratch_folder(command) as folder:
         for name, contents in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -169,7 +175,7 @@ def _build(command: _Command, files: Mapping[str, bytes], originals: Mapping[str
 
 @contextmanager
 def _scratch_folder(command: _Command) -> Iterator[Path]:
-    """It stays only if the compiler fails, and not even then in a trial."""
+    """A temporary folder to compile in. It is kept if the compiler fails, unless in a trial."""
     folder, is_kept = Path(tempfile.mkdtemp(prefix="byoc-c-")), False
     try:
         yield folder
@@ -202,7 +208,7 @@ def _located(output: str, paths: Mapping[str, Path]) -> str:
 
 
 def _files_of(library: Library) -> dict[str, Path]:
-    """Headers first, by their paths from the folder that holds all the files."""
+    """A library's files, headers first, by their paths from the folder that holds them all."""
     paths = [Path(path).resolve() for path in (*library.headers, *library.sources)]
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
     return {str(path.relative_to(root)): path for path in paths}
@@ -225,12 +231,13 @@ def _compiler() -> list[str]:
 
 
 def _architecture_of(binary: bytes) -> str:
+    """The architecture that a shared library, in 64-bit little-endian ELF, was built for."""
     machine = int.from_bytes(binary[18:20], "little")
     return _ELF_MACHINES.get(machine, f"ELF machine {machine}")
 
 
 def _defined_symbols(binary: bytes) -> Iterator[str]:
-    """Its global functions and data, but for those that the toolchain adds, which start with _."""
+    """A shared library's global functions and data, less the toolchain's, which start with _."""
     start, count = struct.unpack_from("<Q12xH", binary, 40)
     sections = list(_ELF_SECTION.iter_unpack(binary[start : start + count * _ELF_SECTION.size]))
     for kind, offset, size, link in sections:

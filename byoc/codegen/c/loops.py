@@ -17,7 +17,7 @@ _SCALAR_MACHINE = Machine(vector_bytes=0, registers=16, cache_bytes=256 * 1024)
 
 
 def to_c_loops(module: IRModule, *flags: str, saves_memory: bool = False) -> Generated:
-    """A whole `codegen`: fuse, schedule, render and compile, with these flags for the compiler."""
+    """Do a whole `codegen`: fuse, schedule, render as C, and compile with these flags."""
     machine = replace(_SCALAR_MACHINE, saves_memory=saves_memory)
     lowered, unit = lower_module(module, machine), TranslationUnit()
     prefix = f"{module.regions[0].target}"
@@ -26,7 +26,7 @@ def to_c_loops(module: IRModule, *flags: str, saves_memory: bool = False) -> Gen
 
 
 def compile_kernel(kernel: Kernel, *flags: str) -> RuntimeModule:
-    """The module of one scalar kernel."""
+    """Render one scalar kernel as C, and compile it to a module."""
     unit = TranslationUnit()
     add_kernel(unit, "kernel", kernel)
     (module,) = compile_unit(unit, Library(flags=flags, reentrant=True))

@@ -31,12 +31,12 @@ def pointer_type(dtype: DType, *, is_written: bool) -> str:
 
 
 def element_type(dtype: DType) -> str:
-    """A byte of memory may hold any value, and C's `bool` may not."""
+    """The C type of an element in memory. A bool is a byte, which may hold any value there."""
     return "uint8_t" if dtype == DType.BOOL else value_type(dtype)
 
 
 def literal(value: Scalar, dtype: DType) -> str:
-    """A float has the fewest digits that read back as the same bits."""
+    """A number as a C literal. A float has the fewest digits that read back as the same bits."""
     if dtype == DType.BOOL:
         return "true" if value else "false"
     if dtype == DType.FLOAT16:
@@ -61,7 +61,7 @@ def as_operand(text: str) -> str:
 
 
 def listed(head: str, items: Sequence[str], tail: str = "") -> str:
-    """A call or a signature: on one line if that fits, and else with an item on each."""
+    """Format a call or a signature: on one line if that fits, and else with an item on each."""
     line = f"{head}({', '.join(items)}){tail}"
     if len(line) <= LINE_LENGTH - len(INDENT):
         return line
@@ -69,11 +69,12 @@ def listed(head: str, items: Sequence[str], tail: str = "") -> str:
 
 
 def mentions(code: str, name: str) -> bool:
+    """Whether `name` occurs in `code` as a whole word."""
     return re.search(rf"\b{name}\b", code) is not None
 
 
 def function(signature: str, *statements: str) -> str:
-    """A definition, which tells the compiler of the parameters that it does not use."""
+    """The text of a C function, which casts to void the parameters that it does not use."""
     lines, code = Lines(), "\n".join(statements)
     names = re.findall(r"[ *](\w+)[,)]", signature)
     with lines.block(signature):
@@ -83,6 +84,8 @@ def function(signature: str, *statements: str) -> str:
 
 
 class Lines:
+    """Collects lines of C, indented by their blocks."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0

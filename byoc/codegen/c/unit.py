@@ -27,6 +27,8 @@ _SPAN = ("int64_t begin", "int64_t end")
 
 @dataclass(frozen=True)
 class Signature:
+    """The parameters of a kernel: buffers, then sizes, and perhaps its device's handle."""
+
     pointers: Mapping[str, str]
     """The C type of each buffer, by its name."""
     sizes: Sequence[Symbol]
@@ -35,6 +37,8 @@ class Signature:
 
 
 class TranslationUnit:
+    """Collects the distinct kernels of one C file, with their helpers and messages."""
+
     def __init__(self) -> None:
         self.messages = Messages()
         self.symbols: dict[str, int] = {}
@@ -45,6 +49,7 @@ class TranslationUnit:
         self._packed: list[str] = []
 
     def body(self, signature: Signature) -> FunctionBody:
+        """An empty body for a kernel of this unit, to fill and then `add`."""
         return FunctionBody(signature.sizes, self._arithmetic, self.messages)
 
     def add(
@@ -73,14 +78,16 @@ class TranslationUnit:
         return "\n\n".join([top, *self._arithmetic.helpers.values(), *functions]) + "\n"
 
     def _count(self, signature: Signature, tasks: Dim) -> str:
+        """The C that defines `count`, the number of a kernel's tasks."""
         body = self.body(signature)
         body.lines.add(f"const int64_t count = {body.index(tasks)};")
         return str(body.lines)
 
 
 class _KernelFunctions:
+    """Writes a kernel's C functions. `count` is the C that counts its tasks, if it is parallel."""
+
     def __init__(self, signature: Signature, body: FunctionBody, count: str | None) -> None:
-        """`count` is the C that defines the number of tasks, under that name."""
         pointers, self._sizes = signature.pointers, body.size_names
         self._code, self._count = f"{body.lines}\nreturn 0;".lstrip(), count
         self._names = [*pointers, *self._sizes]
@@ -97,6 +104,7 @@ class _KernelFunctions:
             self._arguments.append("context->device")
 
     def unpacked(self, name: str) -> list[str]:
+        """The functions for a caller in C, which take each buffer and size as a parameter."""
         head, part = f"int32_t {name}{UNPACKED}", f"{name}_part"
         if self._count is None:
             return [_function(head, self.parameters, self._code)]
@@ -107,6 +115,7 @@ class _KernelFunctions:
         ]
 
     def packed(self, name: str) -> list[str]:
+        """The functions with the executors' ABI, which hand parallel work to the thread pool."""
         head, count = f"int32_t {name}", self._count
         if count is None:
             return [_function(head, _PACKED, _returning(name + UNPACKED, self._arguments))]

@@ -1,4 +1,4 @@
-"""Which tensors are written to memory, and which are computed inside another's kernel.
+"""Operator fusion: which tensors are written to memory, and which are computed in another's kernel.
 
 Views cost nothing: every reader indexes through them. An accumulation takes the elementwise work
 that follows it as its epilogue. All else joins the kernel of its readers where that repeats no
@@ -60,6 +60,8 @@ class FusionGroup:
 
 @dataclass(frozen=True)
 class _Use:
+    """One read of a tensor: by whom, whether at the loops' own index, and whether from memory."""
+
     reader: Tensor
     is_aligned: bool
     must_be_stored: bool
@@ -124,6 +126,7 @@ def _epilogues(order: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor
 
 
 def _continues_epilogue(tensor: Tensor, members: Collection[Tensor]) -> bool:
+    """Whether `tensor` can be computed in registers, from the members of an epilogue so far."""
     if isinstance(tensor, Reshaped):
         # Splitting the last axis would break up the vectors of a matrix product.
         _, last = reshape_groups(tensor.source.shape, tensor.shape)[-1]
@@ -133,7 +136,7 @@ def _continues_epilogue(tensor: Tensor, members: Collection[Tensor]) -> bool:
 
 
 def _row_spaces(order: Sequence[Tensor]) -> dict[Tensor, Rows]:
-    """The tensors that hold one value for each row of a reduction."""
+    """For each tensor that holds one value for each row of a reduction, the space of those rows."""
     rows: dict[Tensor, Rows] = {}
     for tensor in order:
         if axes := reduced_axes(tensor):
@@ -148,7 +151,7 @@ def _row_spaces(order: Sequence[Tensor]) -> dict[Tensor, Rows]:
 def _fuse_into_readers(
     tensor: Tensor, uses: Sequence[_Use], group_of: dict[Tensor, FusionGroup], rows: Rows | None
 ) -> bool:
-    """Decide whether `tensor` is computed by its readers' kernel, and prepare that kernel."""
+    """Decide whether `tensor` is computed by its readers' kernel, and if so prepare that group."""
     group = group_of[uses[0].reader]
     if not isinstance(tensor, Computed) or len(group.members) >= MAX_MEMBERS:
         return False
@@ -174,6 +177,7 @@ def _fuse_into_readers(
 
 
 def _uses_by(tensor: Tensor, group: FusionGroup) -> list[tuple[Tensor, _Use]]:
+    """The sources that a member of `group` reads, each with how it is read."""
     if not isinstance(tensor, Computed):
         parts = tensor.parts if isinstance(tensor, Joined) else tensor.sources
         repeats_reads = group.accumulation is not None or isinstance(tensor, Procedure)

@@ -23,6 +23,8 @@ class Weights(Placeholder):
 
 @dataclass(frozen=True)
 class TensorGraph:
+    """The tensors of a region's parameters and results, and the ONNX nodes of all between them."""
+
     params: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     origins: Mapping[Tensor, tuple[Origin, ...]]
@@ -74,7 +76,7 @@ def static_index(read: Read) -> Shape | None:
 
 
 def is_view(tensor: Tensor) -> bool:
-    """Whether it only gives other indices to the elements of its source."""
+    """Whether `tensor` only re-indexes its source: a transposition, slice, broadcast or reshape."""
     match tensor:
         case Computed(body=Read(outside=None) as read):
             return static_index(read) is not None
@@ -82,7 +84,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def permutation(tensor: Tensor) -> tuple[int, ...] | None:
-    """If it is a transposition, the axes of its source in its own order, with 1s first."""
+    """The source's axes in the order of a transposition, those of extent 1 first; or else None."""
     if not isinstance(tensor, Computed) or not is_view(tensor):
         return None
     (read,) = tensor.reads
@@ -104,6 +106,7 @@ def is_pointwise_read(tensor: Computed, read: Read) -> bool:
 
 
 def is_pointwise(tensor: Tensor) -> bool:
+    """Whether each element of `tensor` is computed from just its counterparts in its sources."""
     return (
         isinstance(tensor, Computed)
         and not reduces(tensor)
@@ -112,6 +115,7 @@ def is_pointwise(tensor: Tensor) -> bool:
 
 
 def reduces(tensor: Computed) -> bool:
+    """Whether the definition of `tensor` has a reduction in it."""
     return any(isinstance(expr, Reduce) for expr in walk(tensor.body))
 
 
@@ -136,7 +140,10 @@ def reduced_axes(tensor: Tensor) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Factor:
-    """A read whose index does not depend on data. Bytes are widened, and counted from `zero`."""
+    """An operand of an accumulation: a read whose index does not depend on data.
+
+    Bytes are widened, and counted from `zero`.
+    """
 
     tensor: Tensor
     index: Shape
@@ -152,9 +159,11 @@ class Factor:
         return self.tensor.dtype in (DType.INT8, DType.UINT8)
 
     def widened(self, element: Expr, dtype: DType) -> Expr:
+        """An element of this factor in the type of the sum, less the zero point."""
         return element.cast(dtype) - self.zero if self.zero else element.cast(dtype)
 
     def at(self, position: Mapping[Symbol, Dim]) -> Shape:
+        """The index that is read when the accumulation's axes have these values."""
         return tuple(substitute(i, position) for i in self.index)
 
     def uses(self, axis: Symbol) -> bool:
@@ -171,10 +180,12 @@ class Accumulation:
 
     @property
     def axes(self) -> tuple[Symbol, ...]:
+        """The axes of the result, but for those of extent 1."""
         return tuple(axis for axis in self.tensor.axes if axis.extent != 1)
 
     @property
     def inner_axes(self) -> tuple[Symbol, ...]:
+        """The axes that are reduced, but for those of extent 1."""
         return tuple(axis for axis in self.reduce.axes if axis.extent != 1)
 
 
@@ -196,6 +207,7 @@ def terms_of(reduce: Reduce) -> tuple[Expr, ...]:
 
 
 def as_factor(expr: Expr) -> Factor | None:
+    """Recognise a read, or a read of bytes that is widened and perhaps less a zero point."""
     match expr:
         case Read() if (index := static_index(expr)) is not None:
             return Factor(expr.tensor, index, expr.outside)

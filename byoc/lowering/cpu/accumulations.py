@@ -1,4 +1,4 @@
-"""Bringing the factors of an accumulation into the layout that its inner loop wants."""
+"""What the schedules of accumulations share: the layout of their operands, and their epilogue."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class OperandAccess:
 def padded_operand(
     kernels: KernelList[Machine], factor: Factor, inner_axes: Sequence[Symbol]
 ) -> OperandAccess:
-    """A factor that can be read with no bounds test, at fixed strides along `inner_axes`.
+    """Make a factor readable with no bounds test, at fixed strides along `inner_axes`.
 
     If it cannot be read so where it lies, it is copied with its padding, and channels last.
     """
@@ -116,7 +116,10 @@ def _range_of(index: Dim, extent: Dim) -> tuple[Dim, Dim]:
 
 
 class Epilogue:
-    """Lays the group's result out with the axis that vectors run along innermost."""
+    """Applies a group's fused elementwise work to sums in registers, and stores the results.
+
+    It lays them out with `lanes`, the axis that vectors run along, innermost.
+    """
 
     def __init__(
         self,
@@ -145,6 +148,7 @@ class Epilogue:
             e.emit(Prefetch(e.buffer(layout), substitute(offset, at)))
 
     def finish(self, e: Emitter, at: Position, total: Expr) -> None:
+        """Compute and store the group's result at `at`, where the accumulation is `total`."""
         index = tuple(substitute(i, at) for i in self._index)
         with e.given({self._source: lambda: total}):
             e.store(self.output, index, e.element(self._root, index))

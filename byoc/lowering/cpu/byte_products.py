@@ -1,7 +1,15 @@
-"""The schedule for matrix products of bytes.
+"""Quantised GEMM: products of bytes, summed in int32 by dot-product instructions (VNNI, SDOT).
 
-A few bytes along the depth are taken as one word, and multiplied by `byte_dot`. What is left
-is a product of words, with the tiles and panels of any other.
+    copy A with its padding, and pack B, so that 2 or 4 steps along k make one word
+    parallel for each tile, as in `gemm`:
+      for each word along k:
+        C += byte_dot(broadcast(A[rows, word]), panel[word])
+      store epilogue(C)                       # the zero points' terms, the bias, requantisation
+
+A quantised op defines its sum together with what follows it. `split_integer_sum` makes that the
+sum's epilogue, and moves the zero points there too, so that the product multiplies plain bytes:
+
+    Σ (a - p)(b - q)  =  Σ ab  -  p Σ b  -  q Σ a  +  n p q
 """
 
 import functools
@@ -62,7 +70,7 @@ class _ByteFactor:
 
 
 def split_integer_sum(tensor: Tensor, dot: ByteDot) -> Tensor:
-    """An equal tensor. If this one has a sum of bytes inside, that is now an accumulation."""
+    """Rewrite a tensor that has a sum of bytes inside as an accumulation and its epilogue."""
     if isinstance(tensor, Reshaped) and tensor.source.dtype.is_integer:
         inner = split_integer_sum(tensor.source, dot)
         return tensor if inner is tensor.source else reshape(inner, tensor.shape)
@@ -81,6 +89,7 @@ def split_integer_sum(tensor: Tensor, dot: ByteDot) -> Tensor:
 
 
 def _terms(reduce: Reduce) -> list[_ByteFactor]:
+    """The factors of a sum of bytes, each with its zero point. Any other reduction has none."""
     terms = []
     for expr in terms_of(reduce):
         zero = None
@@ -102,6 +111,7 @@ def _sum_of(tensor: Computed, reduce: Reduce, terms: list[_ByteFactor]) -> Accum
 
 
 def _product_of_bytes(parts: MatrixProduct, terms: list[_ByteFactor], dot: ByteDot) -> Expr:
+    """The sum with zero points, as a product of plain bytes and the terms that correct it."""
     tensor, reduce = parts.source.tensor, parts.source.reduce
     ordered = terms if terms[0].factor == parts.left else terms[::-1]
     left, right = _within(ordered[0], dot.left), _within(ordered[1], DType.INT8)
@@ -118,7 +128,7 @@ def _product_of_bytes(parts: MatrixProduct, terms: list[_ByteFactor], dot: ByteD
 
 
 def _within(term: _ByteFactor, dtype: DType) -> _ByteFactor:
-    """The same term, with a factor whose values are those of `dtype`."""
+    """Shift a term's zero point so that the values of its factor are those of `dtype`."""
     shift = limits(term.factor.tensor.dtype)[0] - limits(dtype)[0]
     zero, rest = term.zero, term.factor.zero - shift
     if rest:
@@ -127,7 +137,7 @@ def _within(term: _ByteFactor, dtype: DType) -> _ByteFactor:
 
 
 def _total(factor: Factor, source: Accumulation) -> Expr:
-    """The sum of one factor alone. That of weights is made now."""
+    """The sum of one factor along the depth. That of weights is computed at build time."""
     kept = [axis for axis in source.axes if factor.uses(axis)]
     axes = [*kept, *source.inner_axes]
 
@@ -145,7 +155,7 @@ def _total(factor: Factor, source: Accumulation) -> Expr:
 
 
 def _pointwise(tensor: Computed, expr: Expr, instead: Mapping[Expr, Expr]) -> Expr:
-    """`expr`, reading through views at the tensor's own index, as an epilogue must."""
+    """Substitute in `expr`, and make each read one at the tensor's own index, as in an epilogue."""
     if expr in instead:
         return _pointwise(tensor, instead[expr], {})
     if isinstance(expr, Read) and (expr.tensor.shape, expr.index) != (tensor.shape, tensor.index):
@@ -158,11 +168,12 @@ def _pointwise(tensor: Computed, expr: Expr, instead: Mapping[Expr, Expr]) -> Ex
 
 
 def _over(tensor: Computed, body: Expr) -> Computed:
+    """A tensor with the axes of `tensor`, and this body."""
     return Computed(TensorType(body.dtype, tensor.shape), tensor.axes, body)
 
 
 def fits_byte_dot(parts: MatrixProduct, dot: ByteDot) -> bool:
-    """Whether the factors have just the values that the instruction takes."""
+    """Whether the factors have just the ranges of values that the CPU's dot product takes."""
     return bool(parts.source.inner_axes) and all(
         limits(factor.tensor.dtype)[0] - factor.zero == limits(dtype)[0]
         for factor, dtype in ((parts.left, dot.left), (parts.right, DType.INT8))
@@ -172,6 +183,7 @@ def fits_byte_dot(parts: MatrixProduct, dot: ByteDot) -> bool:
 def lower_byte_product(
     kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct, dot: ByteDot
 ) -> None:
+    """Add the kernels of a product of bytes, as a GEMM over words of a few bytes each."""
     channel, *taps = parts.source.inner_axes
     word = Symbol(channel.name + "_word", ceil_div(extents([channel])[0], dot.length))
     left = _left_words(kernels, parts.left, channel, word, dot.length)
@@ -186,8 +198,11 @@ def lower_byte_product(
 def _left_words(
     kernels: KernelList[Machine], factor: Factor, channel: Symbol, word: Symbol, length: int
 ) -> Factor:
-    """Copy the bytes with their padding and with channels last, widened so that `length` of them
-    make a word, and read that memory as words. Whatever fills up the last word meets zeros."""
+    """Copy the left factor with its padding and with channels last, and read that as words.
+
+    The bytes are widened so that `length` of them make a word. Whatever fills up the last word
+    meets zeros.
+    """
     along = [axis for axis, i in enumerate(factor.index) if channel in symbols(i)]
     spans = {a: span for a, span in enumerate(read_ranges(factor)) if a not in along}
     indexing = symbols(*(factor.index[axis] for axis in along))
@@ -217,6 +232,7 @@ def _left_words(
 def _right_words(
     kernels: KernelList[Machine], parts: MatrixProduct, channel: Symbol, word: Symbol, length: int
 ) -> Factor:
+    """The right factor with `length` consecutive channels in each word, the first one lowest."""
     factor = parts.right
     others = [*parts.batch_axes, *(a for a in parts.source.inner_axes if a != channel)]
     levels = rearranged(factor, [*others, channel, parts.column])

@@ -1,7 +1,13 @@
-"""The schedule for a product, a pass over its rows and another product of those: attention.
+"""Fused attention: a product, a pass over its rows and a second product, strip-mined as one kernel.
 
-Each task takes a strip of rows through all three. What lies between them stays in the thread's own
-memory and so in its cache, and takes no room in the workspace.
+    pack K and V into panels
+    parallel for each head, and each strip of 12 queries:
+      scores = Q[strip] @ K'                  # the microkernel of `gemm`
+      weights = softmax(scores)               # or any other kernel of `rows`
+      store epilogue(weights @ V)
+
+The two strips stay on the thread's stack and so in its cache, and take no room in the workspace.
+Unlike FlashAttention's, a strip has whole rows, so the softmax needs no running rescaling.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -36,7 +42,7 @@ _LONGEST_ROW = 4096
 def fuse_attention(
     groups: Sequence[FusionGroup], kept: Collection[Tensor], machine: Machine
 ) -> list[FusionGroup]:
-    """Make each such chain one group, where the tensors between would not stay in cache."""
+    """Merge each chain of product, rows and product whose intermediates would not stay in cache."""
     readers = readers_of(stages(kept))
     by_root = {group.root: group for group in groups if group.root not in kept}
     chained: dict[FusionGroup, FusionGroup | None] = {}
@@ -56,6 +62,7 @@ def fuse_attention(
 
 
 def lower_attention(kernels: KernelList[Machine], group: FusionGroup) -> None:
+    """Add the one kernel of a chain that `fuse_attention` has merged."""
     first, middle = group.before
     *outer, rows, _ = middle.root.shape
     start = Symbol("strip", rows - _HEIGHT + 1)
@@ -86,14 +93,17 @@ def lower_attention(kernels: KernelList[Machine], group: FusionGroup) -> None:
 
 @contextmanager
 def _in_strip(kernels: KernelList[Machine], tensor: Tensor, strip: Strip) -> Iterator[None]:
+    """For the length of the block, read `tensor` from a strip."""
     kernels.storage.record(tensor, strip)
     yield
     kernels.storage.forget(tensor)
 
 
 def _batched_product(group: FusionGroup) -> MatrixProduct | None:
-    """A product of floats whose last two axes are its rows and columns. Weights would not stay in
-    cache from one strip to the next."""
+    """Recognise a product of floats whose last two axes are its rows and columns.
+
+    One with weights does not count: they would not stay in cache from one strip to the next.
+    """
     parts = as_product(group.accumulation) if group.accumulation else None
     if parts is None or (tensor := parts.source.tensor).rank < 2 or not tensor.dtype.is_float:
         return None
@@ -102,8 +112,7 @@ def _batched_product(group: FusionGroup) -> MatrixProduct | None:
 
 
 def _reads_whole_rows(parts: MatrixProduct, middle: FusionGroup, readers: Sequence[Tensor]) -> bool:
-    """Whether the product alone reads the group, which is about rows, and one row for each of its
-    own."""
+    """Whether `parts` is attention's second product: the only reader of the softmax, row by row."""
     source, shape = parts.source, middle.root.shape
     return (
         middle.rows == Rows(shape, (len(shape) - 1,))
@@ -116,6 +125,7 @@ def _reads_whole_rows(parts: MatrixProduct, middle: FusionGroup, readers: Sequen
 
 
 def _is_worthwhile(between: Tensor, machine: Machine) -> bool:
+    """Whether the scores are too large for the cache, and their rows short enough for the stack."""
     *_, rows, length = between.shape
     return (
         isinstance(length, int)
@@ -126,7 +136,7 @@ def _is_worthwhile(between: Tensor, machine: Machine) -> bool:
 
 
 def _feeds(first: FusionGroup, middle: FusionGroup, readers: Sequence[Tensor]) -> bool:
-    """Whether it is a product of which the group alone reads each element, and in its own row."""
+    """Whether `first` is attention's first product: only the softmax reads it, row by row."""
 
     def is_aligned(reader: Tensor) -> bool:
         return isinstance(reader, Computed) and (

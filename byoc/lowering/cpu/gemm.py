@@ -1,7 +1,20 @@
-"""The schedule for matrix products, and for convolutions as implicit ones.
+"""Matrix products (GEMM) and convolutions (implicit GEMM), blocked as in GotoBLAS and BLIS.
 
-One factor is packed into panels a few vectors wide. The other is read where it lies, one element
-at a time, and broadcast. So it may have any layout, and a convolution needs no im2col.
+    pack B into panels, each a few vectors wide          # at build time, if B is a weight
+    parallel for each matrix of the batch:               # these four are one flat loop of tasks
+      for each block of A's rows:                        # cache blocking: a block fits in L2
+        for each panel of B:
+          for each tile of rows in the block:
+            C[rows][vectors] = 0                         # the microkernel: a tile in registers
+            for k:                                       # unrolled
+              C += broadcast(A[rows, k]) * panel[k]      # an outer product
+            store epilogue(C)
+
+Unlike there, k is never split, so the epilogue finds whole sums in registers, and A is not packed.
+It is read where it lies, so it may have any layout, and a convolution needs no im2col. See Goto and
+van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008).
+
+`as_product` recognises a product, `choose_tiling` decides, and `ProductSchedule` packs and emits.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,7 +92,10 @@ class MatrixProduct:
 
 
 def as_product(source: Accumulation) -> MatrixProduct | None:
-    """Find a factor with an axis to itself, for vectors to run along. Weights are preferred."""
+    """Recognise a matrix product: one factor has an axis to itself, for vectors to run along.
+
+    That factor is the one to pack, so weights are preferred.
+    """
     if len(source.factors) != 2:
         return None
     choices = []
@@ -103,6 +119,8 @@ def as_product(source: Accumulation) -> MatrixProduct | None:
 
 @dataclass(frozen=True)
 class Tiling:
+    """A product's blocking: a register tile of `rows` by `vectors`, and the tiles of a block."""
+
     m: Dim
     """The rows that are tiled: all of the product's, or those of one strip."""
     rows: int
@@ -158,6 +176,7 @@ def _step_cost(rows: int, vectors: int) -> float:
 
 
 def lower_product(kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct) -> None:
+    """Add the kernel of a matrix product and its epilogue, after any that pack its operands."""
     tiling = choose_tiling(parts, kernels.machine)
     schedule = ProductSchedule(kernels, group, parts, tiling)
     with kernels.kernel(schedule.epilogue.output, writes_once=tiling.m % tiling.rows == 0) as e:
@@ -167,7 +186,7 @@ def lower_product(kernels: KernelList[Machine], group: FusionGroup, parts: Matri
 
 @dataclass(frozen=True)
 class _TilePlace:
-    """Where one tile is."""
+    """Where a register tile is: its rows, its matrix, its panel, and its number in its block."""
 
     rows: list[dict[Symbol, Dim]]
     batch: Sequence[Dim]
@@ -176,7 +195,7 @@ class _TilePlace:
 
 
 class ProductSchedule:
-    """With a `strip_height`, it is for `emit_strip`."""
+    """Emits a product with a given tiling. Making one adds the kernels that pad and pack for it."""
 
     def __init__(
         self,
@@ -199,7 +218,7 @@ class ProductSchedule:
         self.panels_are_cold = weights_under(parts.right.tensor) is not None and not is_reread
 
     def emit(self, e: Emitter) -> None:
-        """One task per tile, ordered so that neighbouring tasks share what is in cache."""
+        """Emit the whole product, a task for each tile, in an order that reuses the cache."""
         columns, batch_shape = self.tiling.columns, extents(self.parts.batch_axes)
         per_block = self.tiling.tiles_per_block
         grid = (*batch_shape, ceil_div(self.tiles, per_block), ceil_div(self.n, columns), per_block)
@@ -213,7 +232,7 @@ class ProductSchedule:
                 self._emit_whole_or_edge(e, _TilePlace(positions, batch, panel, in_block))
 
     def emit_strip(self, e: Emitter, outer: Sequence[Dim], first: Dim) -> None:
-        """Some consecutive rows of the matrix at `outer`."""
+        """Emit the tiling's `m` rows from `first` on, of the matrix at `outer`, on one thread."""
         *outer_axes, row_axis, _ = self.parts.source.tensor.axes
         at = dict(zip(outer_axes, outer, strict=True))
         batch = [at[axis] for axis in self.parts.batch_axes]
@@ -222,6 +241,7 @@ class ProductSchedule:
             self._emit_whole_or_edge(e, _TilePlace(positions, batch, panel, tile))
 
     def _emit_whole_or_edge(self, e: Emitter, place: _TilePlace) -> None:
+        """Emit the microkernel for a whole panel, and a narrower one for a partial last panel."""
         columns = self.tiling.columns
         whole, rest = self.n // columns, self.n % columns
         is_whole = None if 0 in (whole, rest) else e.let(as_expr(place.panel) < whole)
@@ -241,6 +261,7 @@ class ProductSchedule:
         return [minimum(tile * height + row, self.m - 1) for row in range(height)]
 
     def _microkernel(self, e: Emitter, place: _TilePlace, columns: Dim) -> None:
+        """Emit one register tile: clear its sums, accumulate along k, and apply the epilogue."""
         lanes, first = self.tiling.lanes, place.panel * self.tiling.columns
         vectors = ceil_div(columns, lanes)
         count = vectors if isinstance(vectors, int) else self.tiling.vectors
@@ -279,6 +300,7 @@ class ProductSchedule:
     def _outer_product(
         self, e: Emitter, place: _TilePlace, index: Sequence[Dim], sums: list[list[Variable]]
     ) -> None:
+        """Emit one step along k: add a column of A times a row of the panel to the sums."""
         lanes, buffer = self.tiling.lanes, e.buffer(self.panels)
         k = flatten(index, extents(self.depth_axes))
         start = self.panels.offset((*place.batch, place.panel, k, 0))
@@ -293,7 +315,7 @@ class ProductSchedule:
                 e.assign(total, self.parts.multiply_add(element, vector, total))
 
     def _prefetch(self, e: Emitter, place: _TilePlace, k: Dim, steps: int) -> None:
-        """While they share one panel, the tiles of a block each fetch a share of the next."""
+        """Prefetch the next panel of weights. Each tile of a block fetches a share of it."""
         if not self.panels_are_cold:
             return
         columns = self.tiling.columns

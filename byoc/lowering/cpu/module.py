@@ -30,6 +30,8 @@ from json_runtime.module import RuntimeModule
 
 @dataclass(frozen=True)
 class LoweredModule:
+    """The kernels of a target's regions, ready for a renderer."""
+
     regions: Mapping[str, LoweredRegion]
 
     @property
@@ -37,7 +39,7 @@ class LoweredModule:
         return [step for region in self.regions.values() for step in region.steps]
 
     def symbols(self, define: Callable[[Kernel], str]) -> dict[BoundKernel, str]:
-        """`define` returns a kernel's symbol. Steps that share a kernel ask it once."""
+        """The symbol of each step. `define` compiles a kernel, and is called once for each."""
         kernels = {id(step.kernel): step.kernel for step in self.all_steps}
         symbols = {key: define(kernels[key]) for key in track(kernels, "Compiling kernels")}
         return {step: symbols[id(step.kernel)] for step in self.all_steps}
@@ -45,7 +47,7 @@ class LoweredModule:
     def generated(
         self, modules: Sequence[RuntimeModule], symbols: Mapping[BoundKernel, str]
     ) -> Generated:
-        """Given the modules that define them, call each step by its symbol."""
+        """The result of a codegen, given the modules that define the steps' symbols."""
 
         regions = self.regions.values()
         return Generated(
@@ -57,6 +59,7 @@ class LoweredModule:
 
 
 def lower_module(module: IRModule, machine: Machine) -> LoweredModule:
+    """Fuse and schedule every region of a module, with one cache of schedules for all."""
     regions, cache = {}, ScheduleCache(schedule_group)
     for region in module.regions:
         with scope("region", region.name):
@@ -74,6 +77,7 @@ def lower_region(
 
 
 def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
+    """Choose the schedule for a fusion group by its structure, and add its kernels."""
     if isinstance(group.root, Procedure):
         lower_procedure(kernels, group.root)
     elif group.before:
@@ -94,6 +98,7 @@ def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
 
 
 def _fuse_for(machine: Machine, outputs: Sequence[Tensor]) -> list[FusionGroup]:
+    """Fuse as for any machine and then, if this one has vectors, fuse attention too."""
     groups = fuse(outputs)
     return (
         fuse_attention(groups, dict.fromkeys(outputs), machine) if machine.vector_bytes else groups

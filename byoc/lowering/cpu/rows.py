@@ -1,7 +1,15 @@
-"""The schedule for elementwise work, copies and reductions over whole axes.
+"""Elementwise work, copies and reductions over whole axes, as one fused loop nest.
 
-It loops over the axes that are kept. For each such row it makes one pass per reduction, and a last
-pass that writes the result. Vectors run along whichever axis is contiguous in memory.
+    parallel for each row:                    # the axes that are kept
+      for each reduction, in order:           # such as a softmax's max, and then its sum
+        for each element of the row:
+          total = combine(total, element)
+      for each element of the row:
+        store the result
+
+With no reduction, each element is a row. Vectors run along whichever axis is contiguous in memory.
+If that one is reduced, each pass ends with a horizontal reduction, and 2 or 4 rows are interleaved
+(unroll and jam) to hide the latency of their sums.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -76,6 +84,8 @@ class _Row:
 
 
 class RowKernel:
+    """Emits the loop nest of a group that has no accumulation."""
+
     def __init__(
         self,
         kernels: KernelList[Machine],
@@ -101,6 +111,7 @@ class RowKernel:
         self.interleave = 4 if kernels.machine.registers >= 32 else 2
 
     def emit(self) -> None:
+        """Add the group's kernel: a tiled transposition if it is one, and else a loop over rows."""
         if self.group.root.type.size == 0:
             return
         is_parallel = is_worth_threads(product(self.shape))
@@ -117,7 +128,7 @@ class RowKernel:
                 self._emit_rows(e, rows)
 
     def emit_strip(self, e: Emitter, outer: Sequence[Dim], first: Dim, height: int) -> None:
-        """Some consecutive rows of the matrix at `outer`."""
+        """Emit `height` rows from `first` on, of the matrix at `outer`, on one thread."""
         assert height % self.interleave == 0
         with e.loop(height // self.interleave) as step:
             rows = [(*outer, first + step * self.interleave + n) for n in range(self.interleave)]
@@ -130,8 +141,10 @@ class RowKernel:
         return as_transposition(*source, self.kept, self.offsets[-1], self.width)
 
     def _rows(self, e: Emitter, is_parallel: bool) -> Iterator[list[_Row]]:
-        """A reduction is one long chain of dependent steps, so a few rows go side by side. The
-        last ones may be the same row."""
+        """Loop over the rows, and yield those that are interleaved. The last few may be the same.
+
+        A reduction is one long chain of dependent steps, which leaves room for those of other rows.
+        """
         count, interleave = size_of(self.kept), self.interleave
         is_plain = self.reduces_lanes and self.width > 1
         is_plain = is_plain and all(stride(o, self.reduced[-1]) in (0, 1) for o in self.offsets)
@@ -144,6 +157,7 @@ class RowKernel:
             yield [_Row(point_at(self.kept, n)) for n in numbers]
 
     def _emit_rows(self, e: Emitter, rows: list[_Row]) -> None:
+        """Emit a pass over these rows for each reduction, and then the pass that stores."""
         root = self.group.root
         carried: Tensor | None = None
         for member in self.group.members:
@@ -162,7 +176,7 @@ class RowKernel:
     def _reduce(
         self, e: Emitter, rows: list[_Row], reduction: Tensor, carried: Tensor | None
     ) -> tuple[list[Expr], Tensor | None]:
-        """Make one pass. Returns its results, and the member that the output rows now hold."""
+        """Emit a reduction's pass. Returns its totals, and the member that the output holds."""
         assert isinstance(reduction, Computed)
         assert isinstance(reduction.body, Reduce)
         combiner, dtype = reduction.body.combiner, reduction.dtype
@@ -182,8 +196,10 @@ class RowKernel:
         return list(map(e.let, results)), next(iter(to_carry), carried)
 
     def _worth_carrying(self, reduction: Tensor) -> list[Tensor]:
-        """The last member that both this pass and the final one compute, if the output can hold
-        it in between. That saves a softmax its second exp."""
+        """The member to keep in the output between this pass and the final one, if there is one.
+
+        It is the last that both compute. That saves a softmax its second exp.
+        """
         root, members = self.group.root, self.group.members
 
         def same_pass(tensor: Tensor) -> list[Tensor]:
@@ -197,6 +213,8 @@ class RowKernel:
     def _elements(
         self, e: Emitter, point: _Row, tensors: list[Tensor], carried: Tensor | None
     ) -> list[Expr]:
+        """The elements of `tensors` at a point. That of `carried` is loaded from the output."""
+
         def from_output() -> Expr:
             index = self.space.index_in(self.group.root, point.position)
             return e.load(self.output, self.output.offset(index))
@@ -211,12 +229,14 @@ class RowKernel:
         e.store(self.output, tuple(a + b for a, b in zip(self.start, index, strict=True)), value)
 
     def _points(self, e: Emitter, rows: list[_Row]) -> Iterator[list[_Row]]:
+        """Loop along the reduced axes, and yield the current point of each row."""
         for point in self._nest(e, self.reduced, self.reduces_lanes, is_parallel=False):
             yield [_Row({**row.position, **point}, row.known) for row in rows]
 
     def _nest(
         self, e: Emitter, axes: list[Symbol], has_lanes: bool, is_parallel: bool
     ) -> Iterator[Position]:
+        """Loop over `axes`, in vectors if `has_lanes`, and yield their values."""
         if has_lanes:
             run = contiguous_run(axes, self.offsets)
             indices = vector_nest(e, extents(axes), run, self.width, is_parallel=is_parallel)

@@ -24,7 +24,7 @@ _AXIS = re.compile(r"\$axis\d+")
 
 
 class ScheduleCache:
-    """Stands in for `lower`, over all the regions for one machine."""
+    """Memoises a function that schedules groups, over all the regions for one machine."""
 
     def __init__(self, lower: Callable[[KernelList[Machine], FusionGroup], None]) -> None:
         self._lower = lower
@@ -35,6 +35,7 @@ class ScheduleCache:
     def lower(
         self, sizes: Sequence[Symbol], kernels: KernelList[Machine], group: FusionGroup
     ) -> None:
+        """Add a group's kernels: those of an earlier group like it, or else new ones."""
         signature = _GroupSignature(kernels.storage, group)
         if all(isinstance(leaf, Weights) or leaf in self._unique for leaf in signature.leaves):
             self._unique.add(group.root)
@@ -48,7 +49,7 @@ class ScheduleCache:
     def _record(
         self, kernels: KernelList[Machine], signature: "_GroupSignature"
     ) -> "_CachedSchedule | None":
-        """Lower a group. Returns what that did, unless it is more than can be done again."""
+        """Schedule a group, and return a record of what that added, if it can be replayed."""
         storage, first_step = kernels.storage, len(kernels.steps)
         baked, storage.baked, storage.precomputed = storage.baked, set(), []
         self._lower(kernels, signature.group)
@@ -77,7 +78,7 @@ class _GroupSignature:
         return [*(layout.argument for layout in self.leaves.values()), *self.results]
 
     def text(self) -> str:
-        """All that a schedule can see, with no name in it."""
+        """The key in the cache: all that a schedule can see of the group, with no name in it."""
         bodies = [tensor.body for tensor in self.inner if isinstance(tensor, Computed)]
         parts: list[Tensor | Expr] = [*self.tensors, *(e for body in bodies for e in walk(body))]
         numbers = {part: n for n, part in enumerate(parts)}
@@ -111,6 +112,8 @@ class _GroupSignature:
 
 @dataclass(frozen=True)
 class _CachedSchedule:
+    """What scheduling one group added: its kernels, its result's layout and its constants."""
+
     signature: _GroupSignature
     steps: Sequence[BoundKernel]
     layout: BufferLayout
@@ -118,6 +121,7 @@ class _CachedSchedule:
     baked: set[str]
 
     def is_replayable(self) -> bool:
+        """Whether the kernels use only the group's own memory, their temporaries and constants."""
         made = {made.argument for made in self.precomputed}
         known = {*self.signature.arguments, *made}
         written = {step.arguments[0] for step in self.steps}
@@ -131,6 +135,7 @@ class _CachedSchedule:
         )
 
     def replay(self, kernels: KernelList[Machine], signature: _GroupSignature) -> None:
+        """Add the same kernels for another group, on its memory and with its weights."""
         storage = kernels.storage
         tensors = dict(zip(self.signature.leaves, signature.leaves, strict=True))
         places = dict(zip(self.signature.arguments, signature.arguments, strict=True))

@@ -1,7 +1,13 @@
-"""The schedule for elementwise work whose result is contiguous along other axes than its input.
+"""A tiled transposition, for elementwise work whose result and input lie in different orders.
 
-Gathering lane by lane would use one element of each cache line. So a square tile is computed along
-the input's axes, transposed in registers, and stored along the output's.
+    parallel for the other axes:
+      for each tile along the input's contiguous axes:
+        for each tile along the output's:
+          compute `side` vectors along the input
+          transpose them in registers              # log2(side) rounds of shuffles
+          store `side` vectors along the output
+
+Gathering lane by lane would use one element of each cache line.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +31,8 @@ _SMALLEST_SIDE = 4
 
 @dataclass(frozen=True)
 class Transposition:
+    """A kernel's axes, split into the input's contiguous run, the output's, and the rest."""
+
     outer: Sequence[Symbol]
     read_along: Sequence[Symbol]
     written_along: Sequence[Symbol]
@@ -36,6 +44,7 @@ class Transposition:
         element: Callable[[Position], Expr],
         store: Callable[[Position, Expr], None],
     ) -> None:
+        """Emit the loop over tiles. `element` computes a vector, and `store` writes one."""
         side, runs = self.side, (self.read_along, self.written_along)
         sizes = [size_of(run) for run in runs]
         grid = (*extents(self.outer), *(ceil_div(size, side) for size in sizes))
@@ -61,7 +70,7 @@ def as_transposition(
     output_offset: Dim,
     width: int,
 ) -> Transposition | None:
-    """The axes come in the order of each side's memory."""
+    """Recognise a transposition that is large enough to tile. Axes are in each side's own order."""
     if not input_axes or stride(input_offset, input_axes[-1]) != 1:
         return None
     written = list(output_axes[-contiguous_run(output_axes, [output_offset, input_offset]) :])
@@ -77,7 +86,7 @@ def as_transposition(
 
 
 def _transposed(e: Emitter, vectors: list[Expr]) -> list[Expr]:
-    """Swap the off-diagonal blocks of each square: of side 2, then 4, and so on."""
+    """Transpose a square of vectors, by swapping off-diagonal blocks of side 1, 2, 4 and so on."""
     side, block = len(vectors), 1
     while block < side:
         low = tuple(i + side - block if i & block else i for i in range(side))

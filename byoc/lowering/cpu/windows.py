@@ -1,7 +1,16 @@
-"""The schedule for sliding windows that mix no channels: pools and depthwise convolutions.
+"""Pools and depthwise convolutions: direct convolution, with register blocking.
 
-Vectors run along the contiguous axis. A few neighbouring results are summed at once, so that they
-share their loads. Tiles at the edges are emitted apart, which leaves the others free of tests.
+    parallel for the outer axes, in the input's order in memory:
+      for each tile of up to 7 results along the next axis:     # the first and last are peeled
+        for each vector along the contiguous axis:
+          sums[tile] = identity
+          for the window's outer axes:                          # skips a row that is all padding
+            for its last axis, and each result of the tile:     # unrolled, if that axis is short
+              sums[result] = combine(sums[result], input * weight)
+          store epilogue(sums)
+
+The results of a tile share their loads. Peeling the edges leaves the other tiles free of bounds
+tests. An accumulation that no other schedule takes comes here too.
 """
 
 import itertools
@@ -33,6 +42,7 @@ _MAX_UNROLLED_TAPS = 11
 
 
 def lower_window(kernels: KernelList[Machine], group: FusionGroup, source: Accumulation) -> None:
+    """Add the kernel of an accumulation and its epilogue, as a direct sliding window."""
     schedule = _WindowSchedule(kernels, group, source)
     with kernels.kernel(schedule.epilogue.output, writes_once=True) as e:
         schedule.emit(e)
@@ -40,6 +50,8 @@ def lower_window(kernels: KernelList[Machine], group: FusionGroup, source: Accum
 
 
 class _WindowSchedule:
+    """Chooses the vector axis, the tiled axis and the unrolled taps of a window, and emits it."""
+
     def __init__(
         self, kernels: KernelList[Machine], group: FusionGroup, source: Accumulation
     ) -> None:
@@ -69,7 +81,7 @@ class _WindowSchedule:
                     self._emit_tile(e, [row | point | at_lane for point in tile])
 
     def _tiles(self, e: Emitter) -> Iterator[list[dict[Symbol, Dim]]]:
-        """The first tile, a loop over those in the middle, and the last."""
+        """Loop over tiles, and yield the points of one: the first, the middle ones, the last."""
         if self.tiled is None:
             yield [{}]
             return
@@ -85,6 +97,7 @@ class _WindowSchedule:
                     yield [{self.tiled: start + number * size + i} for i in range(size)]
 
     def _emit_tile(self, e: Emitter, points: list[dict[Symbol, Dim]]) -> None:
+        """Emit the sums of one tile over the whole window, and then their epilogue."""
         reduce = self.source.reduce
         identity = as_expr(identity_of(reduce.combiner, reduce.dtype), reduce.dtype)
         sums = [e.variable(splat(identity, e.width)) for _ in points]
@@ -113,7 +126,10 @@ class _WindowSchedule:
     def _skipping_padding(
         self, e: Emitter, loops: ExitStack, factor: Factor, at: dict[Symbol, Dim]
     ) -> Factor:
-        """Test once for a whole row of padding, which would leave the sums as they are."""
+        """Branch round the rows of the window that are all padding, and would change no sum.
+
+        Returns the factor, with indices that are then known to be in range.
+        """
         reduce = self.source.reduce
         if factor.outside != identity_of(reduce.combiner, reduce.dtype) + factor.zero:
             return factor

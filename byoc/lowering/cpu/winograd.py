@@ -1,7 +1,15 @@
-"""The schedule for 3x3 convolutions of stride 1, by Winograd's minimal filtering.
+"""3x3 convolutions of stride 1, by Winograd's minimal filtering F(m x m, 3 x 3), for m of 2 or 4.
 
-The image is cut into overlapping patches. Transformed, a patch and a filter convolve by one
-multiplication per point, so the sum over channels is a batch of matrix products, one per point.
+    U = G g G'                                    # the filter transform, at build time
+    parallel for each tile of m x m results:      # kernel 1: the input transform
+      for each vector of channels:
+        V = B' d B                                # d is the tile's patch, m + 2 on a side
+    for each of the (m + 2)^2 points:             # kernel 2: a batch of GEMMs, by `gemm`
+      M[point] = V[point] @ U[point]              # tiles x channels, times channels x filters
+    parallel for each tile:                       # kernel 3: the output transform
+      for each vector of filters:
+        store epilogue(A' M A)
+
 For 4x4 results that takes 36 multiplications in place of 144. See Lavin and Gray, "Fast Algorithms
 for Convolutional Neural Networks" (2016).
 """
@@ -69,7 +77,7 @@ class Convolution:
 
 
 def as_winograd(parts: MatrixProduct) -> Convolution | None:
-    """Recognise such a convolution, if the transforms would pay."""
+    """Recognise a 3x3 convolution of stride 1 that the transforms would speed up, and choose m."""
     inner, image = parts.source.inner_axes, parts.left
     if len(inner) != 3 or len(parts.row_axes) < 2 or parts.batch_axes:
         return None
@@ -102,6 +110,7 @@ def as_winograd(parts: MatrixProduct) -> Convolution | None:
 
 
 def lower_winograd(kernels: KernelList[Machine], group: FusionGroup, conv: Convolution) -> None:
+    """Add the three kernels: the input transform, the batch of products, the output transform."""
     for_image, for_filter, for_result = _matrices(conv.side)
     patches = _transform_image(kernels, conv, for_image)
     filters = _transform_filters(kernels, conv, for_filter)
@@ -124,7 +133,7 @@ def lower_winograd(kernels: KernelList[Machine], group: FusionGroup, conv: Convo
 
 
 def _matrices(side: int) -> tuple[Array, Array, Array]:
-    """Toom and Cook's construction, scaled so that the image's matrix has monic rows."""
+    """The transforms B', G and A', by Toom and Cook's construction, with monic rows in B'."""
     points = _POINTS[side]
 
     def powers(count: int) -> Array:
@@ -149,6 +158,7 @@ def _transform_filters(kernels: KernelList[Machine], conv: Convolution, matrix: 
 
 
 def _transform_image(kernels: KernelList[Machine], conv: Convolution, matrix: Array) -> Tensor:
+    """Add the kernel of the input transform. Its result is indexed by tile, point and channel."""
     image = channels_last(kernels, conv.parts.left, conv.channel)
     channels = size_of([conv.channel])
     # The spare point keeps the rows of a matrix product from sharing a cache set.
@@ -173,6 +183,7 @@ def _transform_image(kernels: KernelList[Machine], conv: Convolution, matrix: Ar
 def _transform_sums(
     kernels: KernelList[Machine], group: FusionGroup, conv: Convolution, sums: Tensor, matrix: Array
 ) -> None:
+    """Add the kernel of the output transform, with the group's epilogue."""
     column, spatial = conv.parts.column, conv.parts.row_axes[-2:]
     epilogue = Epilogue(kernels, group, conv.parts.source, column)
     with kernels.kernel(epilogue.output, writes_once=True) as e:
@@ -209,8 +220,11 @@ def _transform_patch(
 
 
 def _matrix_times(e: Emitter, matrix: Array, vector: Sequence[Expr]) -> list[Expr]:
-    """A constant matrix times a vector. Rows for opposite points differ only in the signs of their
-    odd terms, so even and odd terms are summed apart, and shared."""
+    """Emit a constant matrix times a vector, with common subexpressions shared.
+
+    Rows for opposite points differ only in the signs of their odd terms, so even and odd terms are
+    summed apart.
+    """
     results = []
     for row in matrix.tolist():
         halves = [
@@ -228,6 +242,7 @@ def _normalised(e: Emitter, terms: list[tuple[float, Expr]]) -> tuple[float, Exp
 
 
 def _combination(terms: Sequence[tuple[float, Expr]]) -> Expr:
+    """A linear combination, with no multiplication for a coefficient of 1 or -1."""
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor
     for c, x in rest:

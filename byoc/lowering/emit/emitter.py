@@ -37,7 +37,7 @@ _NO_LANE = Symbol("no_lane", 1)
 
 
 class Emitter(LoopBuilder):
-    """Builds one kernel."""
+    """Builds the body of one kernel, and notes which memory it reads."""
 
     def __init__(self, storage: Storage) -> None:
         super().__init__()
@@ -73,13 +73,13 @@ class Emitter(LoopBuilder):
         self._given = before
 
     def element(self, tensor: Tensor, index: Shape) -> Expr:
+        """The element of `tensor` at `index`: loaded if it is in memory, and else computed here."""
         return self.shared((tensor, index), lambda: self._compute_element(tensor, index))
 
     def read(
         self, tensor: Tensor, index: Shape, outside: Scalar | None, safe: Collection[int] = ()
     ) -> Expr:
-        """Like `element`, but `outside` stands in where the index is out of range, which it never
-        is along the axes in `safe`."""
+        """An element, or `outside` where the index is out of range. `safe` axes need no test."""
         if outside is None:
             return self.element(tensor, index)
         fill = as_expr(outside, tensor.dtype)
@@ -98,12 +98,13 @@ class Emitter(LoopBuilder):
         return value if outside == 0 else select(inside, value, fill)
 
     def within(self, limits: Sequence[tuple[Dim, Dim]]) -> Expr | None:
-        """Whether each index lies below its extent, or None where that is certain."""
+        """The test that each index lies in range of its extent, or None where that is certain."""
         tests = [self._integer(i) >= 0 for i, _ in limits if not proves_at_most(0, i)]
         tests += [self._integer(i - n) < 0 for i, n in limits if not proves_at_most(i + 1, n)]
         return reduce(and_, tests) if tests else None
 
     def load(self, layout: BufferLayout, offset: Dim, mask: Expr | None = None) -> Expr:
+        """Load at an offset: a scalar, a contiguous vector or a gather, as its stride decides."""
         self.accesses.append((layout, offset))
         buffer, step = self.buffer(layout), stride(offset, self._lane)
         if step == 0:
@@ -115,6 +116,7 @@ class Emitter(LoopBuilder):
         return Load(buffer.dtype, buffer, self._in_lane(offset, 0), mask, lanes=self.width)
 
     def store(self, layout: BufferLayout, index: Shape, value: Expr) -> None:
+        """Store the live lanes of a value: as one vector if they are contiguous, or else singly."""
         buffer, offset = self.buffer(layout), layout.offset(index)
         recent, self._accesses_stored = self.accesses[self._accesses_stored :], len(self.accesses)
         self.read_elsewhere.update(read.argument for read, at in recent if at != offset)
@@ -128,19 +130,20 @@ class Emitter(LoopBuilder):
                 self.emit(Store(buffer, self._in_lane(offset, lane), shuffle((value,), (lane,))))
 
     def buffer(self, layout: BufferLayout) -> Buffer:
+        """The kernel's buffer for some memory. Its first use makes it an argument."""
         fresh = Buffer(f"b{len(self.buffers)}", layout.type.dtype)
         return self._allocated.get(layout.argument) or self.buffers.setdefault(
             layout.argument, fresh
         )
 
     def allocate(self, layout: BufferLayout) -> None:
-        """Put it on the stack until this block ends, rather than among the kernel's arguments."""
+        """Put a buffer on the stack until this block ends, and not among the kernel's arguments."""
         buffer = Buffer(f"local{len(self._allocated)}", layout.type.dtype)
         self._allocated[layout.argument] = buffer
         self.emit(Allocate(buffer, bounds(layout.type.size)[1]))
 
     def live_lanes(self) -> Expr | None:
-        """Which lanes count, or None if all do."""
+        """The mask of the lanes that count, or None if all do."""
         if self._active == self.width:
             return None
         return self.shared(
@@ -149,7 +152,7 @@ class Emitter(LoopBuilder):
         )
 
     def across_lanes(self, combiner: str, vectors: Sequence[Expr]) -> list[Expr]:
-        """Combine the lanes of each vector, by halves. Halves of two vectors share a register."""
+        """Reduce each vector horizontally, by halves. Halves of two vectors share a register."""
         count, each = len(vectors), vectors[0].lanes
         while (half := each // 2) > 0:
             pairs = [tuple(map(self.let, vectors[n : n + 2])) for n in range(0, len(vectors), 2)]
@@ -180,6 +183,7 @@ class Emitter(LoopBuilder):
         return done[expr]
 
     def _translate(self, expr: Expr, at: Position, done: dict[Expr, Expr]) -> Expr:
+        """Turn an expression of a definition into loop IR, with its axes at `at`."""
         if self._needs_scalars(expr, at):
             return self._by_lane(
                 lambda lane: self._evaluate(
@@ -222,7 +226,7 @@ class Emitter(LoopBuilder):
         return total
 
     def _needs_scalars(self, expr: Expr, at: Position) -> bool:
-        """Indices from data, checks and loop bounds cannot differ from lane to lane."""
+        """Whether to go lane by lane: an index from data, a check or a loop's bound varies."""
         if isinstance(expr, Reduce):
             return self._varies(*(substitute(axis.extent or 0, at) for axis in expr.axes))
         parts = expr.operands if isinstance(expr, Read | Checked) else ()
@@ -235,6 +239,7 @@ class Emitter(LoopBuilder):
         return self._lane in symbols(*dims)
 
     def _integer(self, dim: Dim) -> Expr:
+        """The value of an index as an int64, which is a vector if it depends on the lane."""
         step = stride(dim, self._lane)
         if step is None:
             return self._by_lane(lambda at: as_expr(substitute(dim, at)))
@@ -248,13 +253,16 @@ class Emitter(LoopBuilder):
         return substitute(dim, {self._lane: lane})
 
     def _by_lane(self, scalar: Callable[[Position], Expr]) -> Expr:
-        """A vector of scalars. Lanes that do not count repeat the last one that does."""
+        """Build a vector from a scalar for each lane. Dead lanes repeat the last live one."""
         lanes = [minimum(lane, self._active - 1) for lane in range(self.width)]
         values = {lane: self.let(scalar({self._lane: lane})) for lane in dict.fromkeys(lanes)}
         return vector(*(values[lane] for lane in lanes))
 
 
 def _safe_axes(read: Read) -> list[int]:
-    """This is easier to prove of a definition's own axes than of the loops that they become."""
+    """The axes along which a padded read is always in range.
+
+    That is easier to prove of a definition's own axes than of the loops that they become.
+    """
     limits = zip(read.index, read.tensor.shape, strict=True) if read.outside is not None else ()
     return [n for n, (i, dim) in enumerate(limits) if isinstance(i, Expr) or proves_within(i, dim)]

@@ -1,7 +1,7 @@
-"""Loop nests over a tensor's axes.
+"""Iteration spaces, and the loop nests that visit them.
 
-These generators emit a loop and yield its index for the caller to fill the body. They yield again
-for each further copy of the body that the nest needs, such as the one for a partial vector.
+The generators emit a loop and yield its index for the caller to fill the body. They yield again for
+each further copy of the body that the nest needs, such as the one for a partial vector.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -114,7 +114,7 @@ def _is_enough(tasks: Dim) -> bool:
 
 
 def tile_start(e: Emitter, tile: Dim, side: int, size: Dim) -> Dim:
-    """The last tile overlaps the one before it rather than be shorter."""
+    """The first index of a tile. The last overlaps the one before it rather than be shorter."""
     if size % side == 0:
         return tile * side
     return e.index(as_expr(minimum(tile * side, size - side)), size - side + 1)
@@ -129,6 +129,7 @@ class IterationSpace:
 
     @classmethod
     def of(cls, storage: Storage, group: FusionGroup) -> "IterationSpace":
+        """The space of a group without an accumulation. A trial emission finds what it reads."""
         shape = group.rows.shape if group.rows else group.root.shape
         axes = tuple(Symbol(f"axis{n}", extent) for n, extent in enumerate(shape))
         index = index_over(axes)
@@ -160,11 +161,13 @@ class IterationSpace:
 
     @property
     def input_order(self) -> Order:
+        """The order in memory of the largest input, with the axes of extent 1 first."""
         fixed = [axis for axis in self.axes if axis.extent == 1]
         return tuple(self.axes.index(axis) for axis in (*fixed, *self.input_axes))
 
 
 def natural_order(storage: Storage, root: Tensor, space: IterationSpace) -> Order:
+    """The order in memory for a kernel's root: its main input's, unless it is a region's result."""
     return row_major(root) if root in storage.results else space.input_order
 
 

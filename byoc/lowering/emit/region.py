@@ -1,4 +1,4 @@
-"""From a region of the graph IR to kernels in the loop IR."""
+"""A region's list of kernels, and the driver that has a machine's schedules fill it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -59,7 +59,10 @@ class KernelList(Generic[M]):
 
     @contextmanager
     def kernel(self, output: BufferLayout, *, writes_once: bool = False) -> Iterator[Emitter]:
-        """If it writes each element of the output exactly once, it may be able to work in place."""
+        """Yield an emitter for a new kernel that writes `output`, and add the kernel afterwards.
+
+        If it `writes_once` to each element, it may be able to work in place.
+        """
         e = Emitter(self.storage)
         written = e.buffer(output)
         yield e
@@ -70,7 +73,7 @@ class KernelList(Generic[M]):
 
 
 def _overwritable(e: Emitter, output: BufferLayout) -> set[Argument]:
-    """The inputs of which each element is read only for the result that would replace it."""
+    """The inputs that the output may overwrite: each element is read only for its replacement."""
     size = (output.type.nbytes, output.type.dtype.itemsize)
     return {
         read.argument
@@ -83,6 +86,8 @@ def _overwritable(e: Emitter, output: BufferLayout) -> set[Argument]:
 
 @dataclass(frozen=True)
 class LoweredRegion:
+    """A region's kernels in order, the constants that they read, and those that they rely on."""
+
     steps: tuple[BoundKernel, ...]
     constants: Mapping[str, Array]
     baked: frozenset[str]
@@ -142,7 +147,7 @@ def _without_dead_kernels(steps: Sequence[BoundKernel]) -> tuple[BoundKernel, ..
 
 
 def lower_joined(kernels: KernelList[M], joined: Joined, copy: Callable[..., None]) -> None:
-    """`copy` is the schedule's `copy_into`."""
+    """Add a concatenation's kernels: `copy`, the machine's `copy_into`, writes each part."""
     largest = max(joined.parts, key=lambda part: bounds(part.type.size)[1])
     space = IterationSpace.of(kernels.storage, FusionGroup([largest]))
     output = kernels.storage.place(joined, natural_order(kernels.storage, joined, space))
@@ -154,6 +159,7 @@ def lower_joined(kernels: KernelList[M], joined: Joined, copy: Callable[..., Non
 
 
 def lower_procedure(kernels: KernelList[M], procedure: Procedure) -> None:
+    """Add the kernel of an op that writes its own loops."""
     layout = kernels.storage.place(procedure, row_major(procedure))
     with kernels.kernel(layout) as e:
         procedure.write(e, _Output(e, layout), *(_Operand(e, x) for x in procedure.operands))
@@ -175,7 +181,7 @@ class _Output:
     layout: BufferLayout
 
     def load(self, index: Shape) -> Expr:
-        """The element as it is here, whatever is stored later."""
+        """Load an element now, so that a later store cannot change the value."""
         return self.emitter.let(self.emitter.load(self.layout, self.layout.offset(index)))
 
     def store(self, index: Shape, value: Expr) -> None:

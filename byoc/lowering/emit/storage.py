@@ -1,4 +1,4 @@
-"""Where the tensors of a region lie, and the constants that lowering makes."""
+"""Bufferisation: where the tensors of a region lie, and the constants that lowering makes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ Order = tuple[int, ...]
 
 @dataclass(frozen=True)
 class BufferLayout:
+    """The memory that holds a tensor, and the order of its axes there."""
+
     argument: Argument
     type: TensorType
     order: Order
@@ -45,12 +47,16 @@ class Strip(BufferLayout):
 
 @dataclass(frozen=True)
 class Precomputed:
+    """A constant that lowering made, and the definition that made it from `weights`."""
+
     tensor: Tensor
     weights: Weights
     argument: NamedConstant
 
 
 class Storage:
+    """The layout of each tensor that is in memory so far, and the constants that those need."""
+
     def __init__(self, params: tuple[Tensor, ...], results: Mapping[Tensor, int]) -> None:
         self.results = results
         self.constants: dict[str, Array] = {}
@@ -62,13 +68,14 @@ class Storage:
         }
 
     def find(self, tensor: Tensor) -> BufferLayout | None:
+        """The layout of a tensor, or None if it is not in memory. Weights always are."""
         if isinstance(tensor, Weights) and tensor not in self._layouts:
             argument = self._named(tensor.constant.name, tensor.constant.data)
             self.record(tensor, BufferLayout(argument, tensor.type, row_major(tensor)))
         return self._layouts.get(tensor)
 
     def locate(self, tensor: Tensor, index: Shape) -> tuple[BufferLayout, Dim]:
-        """Follow views down to memory."""
+        """The memory and the offset of an element, through any views."""
         while (layout := self.find(tensor)) is None:
             tensor, index = through_view(tensor, index)
         return layout, layout.offset(index)
@@ -95,7 +102,7 @@ class Storage:
         self.precomputed.append(Precomputed(tensor, weights, argument))
 
     def derive(self, tensor: Tensor, weights: Weights, source: Constant) -> NamedConstant:
-        """The constant that `tensor` is, where `weights` have the values of `source`."""
+        """Evaluate `tensor` with the values of `source` for `weights`, and add it as a constant."""
         (values,) = evaluate_tensors([tensor], {weights: source.data})
         data = np.ascontiguousarray(values)
         self.baked.add(source.name)

@@ -25,6 +25,8 @@ from core_ir.types import Array
 
 @dataclass(frozen=True)
 class DeviceStep:
+    """One launch, and the kernel that it starts."""
+
     launch: Launch
     kernel: Kernel
     """Its body is one `Grid`."""
@@ -34,6 +36,8 @@ class DeviceStep:
 
 @dataclass(frozen=True)
 class DeviceRegion:
+    """A region's launches in order, the constants that they read, and those that they rely on."""
+
     steps: tuple[DeviceStep, ...]
     constants: Mapping[str, Array]
     baked: frozenset[str]
@@ -78,7 +82,7 @@ def _lower_group(kernels: KernelList[Geometry], group: FusionGroup) -> None:
 def _place(
     kernels: KernelList[Geometry], group: FusionGroup, space: IterationSpace
 ) -> BufferLayout:
-    """A root lies as its main input does, or straight in the result that transposes it."""
+    """Find memory for a root: in its main input's order, or in the result that transposes it."""
     root, storage = group.root, kernels.storage
     if group.wanted_order:
         for view, position in storage.results.items():

@@ -30,7 +30,10 @@ _Axes = Sequence[Symbol]
 
 
 def space_of(kernels: KernelList[Geometry], group: FusionGroup) -> IterationSpace:
-    """A table or a window is the main input, even if a list of indices may be larger."""
+    """A group's iteration space. A gathered table or a window counts as its main input.
+
+    That holds even if a list of indices is larger.
+    """
     space = IterationSpace.of(kernels.storage, group)
     indirect = [
         (layout, offset)
@@ -47,7 +50,7 @@ def add_kernel(
     output: BufferLayout,
     start: Shape | None = None,
 ) -> None:
-    """Write the group's root to `output`, from the index `start` on."""
+    """Add the kernel that writes the group's root to `output`, from the index `start` on."""
     if group.root.type.size == 0:
         return
     axes = [space.axes[axis] for axis in output.order if space.axes[axis].extent != 1]
@@ -65,6 +68,7 @@ def add_kernel(
 def copy_into(
     kernels: KernelList[Geometry], tensor: Tensor, output: BufferLayout, start: Shape | None = None
 ) -> None:
+    """Add the kernel that writes all of `tensor` to `output`, from the index `start` on."""
     group = FusionGroup([tensor])
     add_kernel(kernels, group, space_of(kernels, group), output, start)
 
@@ -82,6 +86,8 @@ def _transposed(
 
 @dataclass(frozen=True)
 class _GridKernel:
+    """Emits a group's parallel loops, in one of the three ways."""
+
     e: Emitter
     group: FusionGroup
     space: IterationSpace
@@ -89,12 +95,12 @@ class _GridKernel:
     start: Shape
 
     def by_element(self, axes: _Axes) -> None:
-        """A thread for each element, which makes any sliding reduction by itself."""
+        """Emit a thread for each element, which makes any sliding reduction by itself."""
         with _visit(self.e.tasks, axes) as point:
             self._store(point, self._element(self.group.root, point))
 
     def by_tile(self, axes: _Axes, read: _Axes, written: _Axes) -> None:
-        """Turn tiles round in shared memory, so that both reads and writes are contiguous."""
+        """Emit a transposition through shared memory, so that both reads and writes coalesce."""
         e, root = self.e, self.group.root
         others = [axis for axis in axes if axis not in (*read, *written)]
         counts = (*extents(others), ceil_div(size_of(read), TILE), ceil_div(size_of(written), TILE))
@@ -117,8 +123,11 @@ class _GridKernel:
                 self._store(point, Load(tile.dtype, tile, offset))
 
     def by_row(self, reduced_over: _Axes) -> None:
-        """A pass for each reduction, and one that writes. A team shares a row that is contiguous,
-        or longer than there are rows. Otherwise neighbouring threads take neighbouring rows."""
+        """Emit a pass over each row for each reduction, and one that writes.
+
+        A team shares a row that is contiguous, or longer than there are rows. Otherwise
+        neighbouring threads take neighbouring rows.
+        """
         e, root, axes = self.e, self.group.root, self.space.input_axes
         kept = [axis for axis in axes if axis not in reduced_over]
         along = [axis for axis in axes if axis in reduced_over]
@@ -140,7 +149,7 @@ class _GridKernel:
                     self._store(row | point, self._element(root, row | point))
 
     def _of_row(self, member: Tensor, row: Position, along: _Axes, is_shared: bool) -> Expr:
-        """The one value that a member has for a whole row."""
+        """Compute a member's one value for a whole row, by a pass if it is a reduction."""
         if not reduced_axes(member):
             return self._element(member, row)
         assert isinstance(member, Computed)

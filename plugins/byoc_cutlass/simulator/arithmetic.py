@@ -30,6 +30,7 @@ _OPPOSITES = {"neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "geu": "lt", "
     " and or xor not shl shr bfe bfi clz popc addc subc madc"
 )
 def _arithmetic(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
+    """Translate an arithmetic or a logical instruction."""
     result, *sources = (asm.operand(each, opcode.type) for each in operands)
     if opcode.type.startswith("f"):
         _real(asm, opcode, result, sources)
@@ -48,7 +49,7 @@ def _arithmetic(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
 
 
 def _promoted(asm: Assembler, type_: str, values: Sequence[int]) -> tuple[str, list[int]]:
-    """In a type that the engine computes in."""
+    """Widen values to a type that the engine computes in, and return that type with them."""
     type_ = type_.replace("b", "u")
     if bits_in(type_) >= 32:
         return type_, list(values)
@@ -57,6 +58,7 @@ def _promoted(asm: Assembler, type_: str, values: Sequence[int]) -> tuple[str, l
 
 
 def _real(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) -> None:
+    """Translate an instruction on floats."""
     name = "fma" if opcode.name == "mad" else opcode.name
     name += ".NaN" if opcode.take("NaN") else ""
     opcode.ignore({"approx", "full"})  # the exact result is within their bounds
@@ -78,10 +80,12 @@ def _real(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) -> No
 
 
 def _half(asm: Assembler, name: str, sources: list[int]) -> int:
+    """Compute on float16s in float64, and round once."""
     return asm.value("from.f64.f16", asm.value(f"{name}.f64", *_promoted(asm, "f16", sources)[1]))
 
 
 def _product(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) -> None:
+    """Translate an integer `mul` or `mad`: its low half, its high half, or all of it."""
     part, bits = opcode.need("lo", "hi", "wide"), bits_in(opcode.type)
     factors, addend = sources[:2], sources[2:]
     if part == "hi":
@@ -98,7 +102,7 @@ def _product(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) ->
 
 
 def _with_carry(asm: Assembler, opcode: Opcode, result: int, sources: list[int]) -> None:
-    """In 64 bits, of which bit 32 is the carry or the borrow."""
+    """Translate arithmetic with a carry, in 64 bits, of which bit 32 is the carry or the borrow."""
     if opcode.type != "u32":
         raise UnknownStatementError
     if opcode.name.startswith("mad"):
@@ -115,7 +119,7 @@ def _with_carry(asm: Assembler, opcode: Opcode, result: int, sources: list[int])
 
 @rule("dp4a dp2a")
 def _dot_product(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
-    """Of four bytes, or two halves, with as many bytes."""
+    """Translate a dot product of four bytes, or two halves, with as many bytes."""
     result, a, b, total = (asm.operand(each, "b32") for each in operands)
     (of_a, of_b), bits = opcode.types, 8 if opcode.name == "dp4a" else 16
     first = 16 if bits == 16 and opcode.need("lo", "hi") == "hi" else 0
@@ -174,6 +178,7 @@ def _move(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
 
 
 def _pack(asm: Assembler, result: int, parts: list[int], bits: int) -> None:
+    """Concatenate the parts into one register, the first one lowest."""
     packed, width = parts[0], bits // len(parts)
     for position, part in enumerate(parts[1:], 1):
         where = asm.literal(position * width), asm.literal(width)

@@ -1,4 +1,8 @@
-"""Turning PTX's operands into the engine's registers, and collecting micro-operations."""
+"""The assembler: PTX's operands as the engine's registers, and its opcodes as micro-operations.
+
+A `rule` translates an instruction. It takes from the opcode the modifiers that it understands. If
+any is left, the instruction is refused.
+"""
 
 import re
 import struct
@@ -58,7 +62,10 @@ class MicroOp:
 
 @dataclass
 class Assembler:
-    """A name is a variable's address, a label, a register, or None for one that is not yet used."""
+    """Collects a kernel's micro-operations, and allocates its registers.
+
+    A name is a variable's address, a label, a register, or None for one that is not yet used.
+    """
 
     names: ChainMap[str, Address | BranchTarget | int | None] = field(
         default_factory=lambda: ChainMap({n: i for i, n in enumerate(engine.SPECIAL_REGISTERS)})
@@ -79,7 +86,7 @@ class Assembler:
             self._guard = self.value("mov.b32", register) if is_overwritten else register
 
     def emit(self, name: str | None, *operands: int) -> MicroOp:
-        """Only a change of flow has no name."""
+        """Add a micro-operation. Only a change of flow has no name."""
         handler = 0 if name is None else engine.handler(name)
         if (name is not None and not handler) or len(operands) > engine.MOST_OPERANDS:
             raise UnknownStatementError
@@ -87,7 +94,7 @@ class Assembler:
         return self.code[-1]
 
     def value(self, name: str, *operands: int) -> int:
-        """A result that lasts until the end of the statement."""
+        """Add a micro-operation, and return its result's register, good for this statement."""
         self.emit(name, result := self.scratch(), *operands)
         return result
 
@@ -98,11 +105,13 @@ class Assembler:
         return self._scratch[self._scratch_used - 1]
 
     def literal(self, value: int) -> int:
+        """The register that holds a constant."""
         if (bits := value % 2**64) not in self.literals:
             self.literals[bits] = self._new_register()
         return self.literals[bits]
 
     def operand(self, text: str, type_: str = "b64") -> int:
+        """The register for an operand: a named one, a literal, or a variable's address."""
         if text == "_":
             return self.scratch()
         if text.startswith("!"):
@@ -141,7 +150,7 @@ class Assembler:
 
 
 def bits_of(literal: str, type_: str) -> int:
-    """`0f` and `0d` give the bits of a float32 and a float64, whatever the instruction's type."""
+    """The bits of a literal. `0f` and `0d` spell a float32 and a float64, whatever `type_` is."""
     try:
         if literal[:2].lower() not in ("0f", "0d"):
             value = int(literal.rstrip("U"), 0)
@@ -162,6 +171,8 @@ def _split(address: str) -> tuple[str, int]:
 
 
 class Opcode:
+    """An instruction's name, its types, and the modifiers that no rule has taken yet."""
+
     def __init__(self, text: str) -> None:
         self.name, *parts = text.split(".")
         self.types = [part for part in parts if _TYPE.fullmatch(part)]
@@ -174,13 +185,14 @@ class Opcode:
         return self.types[0]
 
     def take(self, *choices: str) -> str | None:
-        """The first modifier that is one of these."""
+        """Remove and return the first modifier that is one of these, if there is one."""
         taken = next((each for each in self.modifiers if each in choices), None)
         if taken is not None:
             self.modifiers.remove(taken)
         return taken
 
     def need(self, *choices: str) -> str:
+        """As `take`, but an instruction with none of these is refused."""
         if (taken := self.take(*choices)) is None:
             raise UnknownStatementError
         return taken
@@ -198,6 +210,8 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
+    """Declare the rule that translates the instructions of these names."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function

@@ -17,6 +17,7 @@ _SPACES = {space.name.lower(): space for space in Space} | {"shared::cta": Space
 
 
 def _access(asm: Assembler, opcode: Opcode, name: str, address: str, values: str) -> MicroOp:
+    """Add a load or a store, between an address and some registers."""
     base, space, offset = asm.address(address, _SPACES[opcode.take(*_SPACES) or "generic"])
     registers = [asm.operand(each, opcode.type) for each in elements(values)]
     op = asm.emit(name, base, *registers)
@@ -43,6 +44,7 @@ def _load_matrices(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
 
 @rule("cp")
 def _copy(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
+    """Translate `cp.async`, and the instructions that commit it and wait for it."""
     opcode.need("async")
     step = opcode.take("commit_group", "wait_group", "wait_all")
     if step in ("commit_group", "wait_all"):
@@ -60,6 +62,7 @@ def _copy(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
 
 
 def _sum(asm: Assembler, address: str) -> int:
+    """The register that holds an address: its base plus its offset."""
     base, _, offset = asm.address(address, Space.GENERIC)
     return asm.value("add.b64", base, asm.literal(offset)) if offset else base
 

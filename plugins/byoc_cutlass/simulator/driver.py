@@ -38,7 +38,7 @@ class _Function:
 
 
 class SimulatedDriver(Driver):
-    """It stands for a GPU of whatever architecture each kernel was compiled for."""
+    """A driver for a simulated GPU, of whatever architecture each kernel was compiled for."""
 
     def __init__(self) -> None:
         engine.library()
@@ -146,6 +146,7 @@ class SimulatedDriver(Driver):
 
 
 def _check(launch: KernelLaunch) -> None:
+    """Refuse a launch that breaks a limit, or whose arguments do not fit the kernel."""
     kernel, allowed = launch.function.kernel, launch.function.allowed_shared_bytes
     if excess := _broken_limit(kernel, launch.grid, launch.block, launch.shared_bytes, allowed):
         raise RunError(f"the launch of {kernel.entry} is beyond the limits: {excess}")
@@ -179,7 +180,7 @@ def _execute(launch: KernelLaunch) -> None:
 def _broken_limit(
     kernel: Translation, grid: tuple[int, ...], block: tuple[int, ...], shared: int, allowed: int
 ) -> str | None:
-    """The first limit that a launch with `shared` dynamic bytes breaks, if it breaks any."""
+    """The first limit in the CUDA programming guide's table that a launch breaks, or None."""
     for name, extents in (("grid", grid), ("block", block)):
         for axis, extent, limit in zip("xyz", extents, _EXTENTS[name], strict=True):
             if not 1 <= extent <= limit:

@@ -78,13 +78,14 @@ def handler(name: str) -> int:
 
 
 def run(launch: EngineLaunch) -> EngineReport | None:
-    """What went wrong, if anything did."""
+    """Execute a launch, and return the report of its fault, if it has one."""
     report = EngineReport()
     return None if library().run_kernel(ctypes.byref(launch), ctypes.byref(report)) else report
 
 
 @functools.cache
 def library() -> Any:
+    """The engine's shared library, compiled or taken from the cache, and loaded."""
     flags = (*_FLAGS, *_vector_flags())
     sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[hc]*")) if path.is_file()]
     key = (sources, flags, platform.machine(), platform.libc_ver())

@@ -94,7 +94,7 @@ def parse(text: str) -> PtxModule:
 
 
 def elements(operand: str) -> list[str]:
-    """Those of a vector or a list. Any other operand is its own only element."""
+    """The elements of a vector or a list. Any other operand is its own only element."""
     return [each for each in operand.strip("{}()").split(",") if each]
 
 
@@ -109,6 +109,7 @@ def _function(header: re.Match[str], body: PtxScope) -> PtxFunction:
 
 
 def _add(scope: PtxScope, text: str) -> None:
+    """Add a declaration or an instruction to a scope."""
     if text.startswith(".reg"):
         for name, count in re.findall(r"[ ,]([%\w$]+)(?:<(\d+)>)?", text):
             scope.registers += [f"{name}{i}" for i in range(int(count))] if count else [name]

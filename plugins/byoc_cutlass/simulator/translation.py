@@ -32,6 +32,8 @@ _SPACES = {
 
 @dataclass(frozen=True)
 class Translation:
+    """A kernel as the engine runs it: its table of micro-operations, and the memory it needs."""
+
     entry: str
     code: bytes
     statements: list[str]
@@ -109,6 +111,7 @@ class _Translator:
         return Address(space, offset)
 
     def _declared(self, variables: Iterable[ptx.PtxVariable]) -> dict[str, Address]:
+        """Lay out variables, and return their addresses."""
         try:
             return {
                 v.name: self._shared.get(v.name) or self._allocate(v, _SPACES[v.space])
@@ -156,6 +159,7 @@ class _Translator:
             ) from None
 
     def _control(self, opcode: Opcode, statement: ptx.Statement) -> None:
+        """Translate a branch, a return, an exit, a trap or a call."""
         opcode.take("uni")
         match opcode.name:
             case "bra" | "ret":
@@ -172,7 +176,7 @@ class _Translator:
                 raise UnknownStatementError
 
     def _call(self, operands: list[str]) -> None:
-        """The callee's parameters and results are the caller's variables under other names."""
+        """Inline a call. The callee's parameters and results alias the caller's variables."""
         (name,) = (each for each in operands if not each.startswith("("))
         if name not in self._module.functions or name in self._calling:
             raise UnknownStatementError
@@ -189,6 +193,6 @@ class _Translator:
 
 
 def _static_shared(module: ptx.PtxModule, kernel: ptx.PtxFunction) -> list[ptx.PtxVariable]:
-    """In the order of their addresses. Dynamic shared memory has no size, and follows the rest."""
+    """A kernel's shared variables, in order of address. Dynamic ones have no size, and go last."""
     shared = [v for v in module.variables + kernel.body.variables if v.space == "shared"]
     return sorted(shared, key=lambda variable: variable.nbytes == 0)
