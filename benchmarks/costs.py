@@ -6,20 +6,17 @@ Loading is set beside onnxruntime's opening of the ONNX file, best of three each
 """
 
 import argparse
-import multiprocessing
 import os
-import re
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import peers
+import harness
 import zoo
 
 import byoc
+from byoc.support.timing import time_call
 from json_runtime.format.artifact import read_artifact
 from json_runtime.format.sizes import SizeResolver
 from json_runtime.memory.planner import ArenaPlanner, peak_bytes
@@ -40,52 +37,38 @@ COLUMNS = [
 ]
 
 
-def building(path, feeds, saved):
+def prepare_build(path, feeds, saved):
     build = byoc.partition_and_build
-    return lambda: build(path, fallback=None, shapes=shapes_of(feeds)).save(saved)
+    return lambda: build(path, fallback=None, shapes=harness.shapes_of(feeds)).save(saved)
 
 
-def loading(saved):
+def prepare_load(saved):
     import byoc_llvm.runtime  # noqa: F401 - as onnxruntime is imported before it is timed
 
     return partial(byoc.load, saved, threads=1)
 
 
-def opening(path, feeds):
+def prepare_peer_load(path, feeds):
     import onnxruntime  # noqa: F401
 
-    return partial(peers.onnxruntime_runner, path, feeds, threads=1)
+    return partial(harness.onnxruntime_runner, path, feeds, threads=1)
 
 
-def evaluating(path, feeds):
+def prepare_evaluation(path, feeds):
     from byoc.frontend import import_onnx
     from core_ir.evaluate import evaluate
 
-    return partial(evaluate, import_onnx(path, shapes_of(feeds)), feeds)
+    return partial(evaluate, import_onnx(path, harness.shapes_of(feeds)), feeds)
 
 
-def shapes_of(feeds):
-    return {name: array.shape for name, array in feeds.items()}
-
-
-def timed(prepare, *arguments):
-    """The seconds that a prepared job takes, and the megabytes that this process has reached."""
-    job = prepare(*arguments)
-    start = time.perf_counter()
-    result = job()
-    seconds = time.perf_counter() - start
-    del result  # only now, so that tearing it down is not timed
-    kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return seconds, int(kibibytes) * 1024 / 1e6
-
-
-def in_new_process(prepare, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(timed, prepare, *arguments).result()
+def cost(prepare, *arguments):
+    """Give the seconds that a prepared job takes, and the megabytes that this process reaches."""
+    _, seconds = time_call(prepare(*arguments))
+    return seconds, harness.memory_bytes("VmHWM") / 1e6
 
 
 def workspace_mb(saved):
-    """What the plan takes, and the least that any plan could."""
+    """Give the size of the memory plan, and the least that any plan could take."""
     program = read_artifact(saved).program
     blocks = ArenaPlanner(program, program.instructions).blocks("cpu", SizeResolver({}))
     unpadded = [replace(block, alignment=1) for block in blocks]
@@ -94,11 +77,12 @@ def workspace_mb(saved):
 
 def row(name, saved):
     path, feeds = zoo.exported(name)
+    measure = partial(harness.in_new_process, cost)
     weights = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6
-    build, (again, _) = (in_new_process(building, path, feeds, saved) for _ in range(2))
-    load = min(in_new_process(loading, saved)[0] for _ in range(LOADS))
-    open_ = min(in_new_process(opening, path, feeds)[0] for _ in range(LOADS))
-    evaluator = in_new_process(evaluating, path, feeds)
+    build, (again, _) = (measure(prepare_build, path, feeds, saved) for _ in range(2))
+    load = min(measure(prepare_load, saved)[0] for _ in range(LOADS))
+    open_ = min(measure(prepare_peer_load, path, feeds)[0] for _ in range(LOADS))
+    evaluator = measure(prepare_evaluation, path, feeds)
     figures = [weights, *build, again, *workspace_mb(saved), load * 1e3, open_ * 1e3, *evaluator]
     return [name, *(f"{figure:.0f}" if figure >= 100 else f"{figure:.3g}" for figure in figures)]
 
@@ -107,11 +91,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(zoo.MODELS))
     models = parser.parse_args().models
-    print(f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|")
+    harness.print_row(*COLUMNS, is_header=True)
     for name in models:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["XDG_CACHE_HOME"] = folder
-            print(f"| {' | '.join(row(name, Path(folder, 'model.byoc')))} |", flush=True)
+            harness.print_row(*row(name, Path(folder, "model.byoc")))
 
 
 if __name__ == "__main__":

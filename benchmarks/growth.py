@@ -8,13 +8,13 @@ import argparse
 import ctypes
 import gc
 import itertools
-import mmap
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import harness
 import numpy as np
 import onnx
 
@@ -41,7 +41,7 @@ BUILDS = {
 }
 
 
-class Holdings(NamedTuple):
+class ResourceUsage(NamedTuple):
     kilobytes: int
     threads: int
     files: int
@@ -53,20 +53,18 @@ class Holdings(NamedTuple):
         with suppress(AttributeError):  # glibc alone has it
             ctypes.CDLL(None).malloc_trim(0)
         process = Path("/proc/self")
-        pages = int((process / "statm").read_text().split()[1])
         counts = (len(list((process / name).iterdir())) for name in ("task", "fd"))
-        return cls(
-            pages * mmap.PAGESIZE // 1000, *counts, (process / "maps").read_text().count("\n")
-        )
+        mappings = (process / "maps").read_text().count("\n")
+        return cls(harness.memory_bytes("VmRSS") // 1000, *counts, mappings)
 
 
 def growth(job, warm_up, times):
     for _ in range(warm_up):
         job()
-    before = Holdings.now()
+    before = ResourceUsage.now()
     for _ in range(times):
         job()
-    return Holdings(*(after - start for after, start in zip(Holdings.now(), before, strict=True)))
+    return ResourceUsage(*np.subtract(ResourceUsage.now(), before))
 
 
 def measured(options, path, runs, loads):
@@ -78,7 +76,7 @@ def measured(options, path, runs, loads):
     lengths, counter = itertools.cycle(range(1, 401) if is_open else [ROWS]), itertools.count()
 
     def run(loaded):
-        """One run in ten fails, on an index out of range."""
+        """Run once. One run in ten fails, on an index out of range."""
         ids = np.full(next(lengths), WIDTH if next(counter) % 10 == 0 else 1)
         with suppress(byoc.RunError):
             loaded.run({"ids": ids})
@@ -98,7 +96,7 @@ def main():
     parser.add_argument("--loads", type=int, default=200)
     parser.add_argument("--slack", type=int, default=1000, help="in kB")
     arguments = parser.parse_args()
-    print(f"{'build':20}{'after':12}", *(f"{name:>10}" for name in Holdings._fields))
+    print(f"{'build':20}{'after':12}", *(f"{name:>10}" for name in ResourceUsage._fields))
     has_grown = False
     with tempfile.TemporaryDirectory() as folder:
         for name, options in BUILDS.items():

@@ -8,73 +8,39 @@ can take it past 100%. Use an otherwise idle machine.
 
 import argparse
 import statistics
-import sys
-import time
 
-import numpy as np
-import peers
+import harness
 import zoo
 from peak import peak_gflops
 
 import byoc
 from core_ir.cost import operation_count
 
-TOLERANCE = 1e-4
 INT8_TOLERANCE = 0.25
 """One level apart in an early layer grows from there. The peers are up to 0.15 apart."""
-TURNS = 5
-TURN_SECONDS = 0.4
-SETTLE_SECONDS = 0.25
-
-
-def take_turn(run, feeds):
-    time.sleep(SETTLE_SECONDS)  # until the threads of the runtime before have stopped spinning
-    run(feeds)
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < TURN_SECONDS:
-        run(feeds)
-        marks.append(time.perf_counter())
-    return list(np.diff(marks))
-
-
-def median_ms(runners, feeds):
-    samples = {name: [] for name in runners}
-    for name in [*runners] * TURNS:
-        samples[name] += take_turn(runners[name], feeds)
-    return {name: statistics.median(times) * 1e3 for name, times in samples.items()}
-
-
-def checked_error(name, runners, feeds, tolerance=TOLERANCE):
-    got, wanted = (runners[who](feeds)[0] for who in ("byoc", "onnxruntime"))
-    error = np.abs(got - wanted).max() / np.abs(wanted).max()
-    if got.shape != wanted.shape or not error <= tolerance:
-        sys.exit(f"{name}: the output is wrong, by {error:.1e} of its largest value")
-    return error
 
 
 def measure(name, options, peak):
     """Print a row, and yield its ratio, for each number of threads."""
     path, feeds = zoo.exported(name)
-    shapes = {key: array.shape for key, array in feeds.items()}
+    shapes = harness.shapes_of(feeds)
     artifact = byoc.partition_and_build(
         path, options.target, fallback=None, shapes=shapes, strategy=options.strategy
     )
     regions = (region for module in artifact.lowered.values() for region in module.regions)
     gflop = sum(operation_count(node) for region in regions for node in region.nodes) / 1e9
-    tolerance = INT8_TOLERANCE if name.endswith("_int8") else TOLERANCE
+    tolerance = INT8_TOLERANCE if name.endswith("_int8") else harness.TOLERANCE
+    peers = harness.installed_peers()
     for threads in options.threads:
-        rivals = {peer: make(path, feeds, threads) for peer, make in peers.installed().items()}
+        rivals = {peer: make(path, feeds, threads) for peer, make in peers.items()}
         with byoc.load(artifact, threads=threads) as model:
             runners = {"byoc": model.run, **rivals}
-            error = checked_error(name, runners, feeds, tolerance)
-            ms = median_ms(runners, feeds)
+            error = harness.checked_error(name, runners, feeds, tolerance)
+            ms = harness.median_ms(runners, feeds)
         ratio = min(ms[peer] for peer in rivals) / ms["byoc"]
-        times = " | ".join(f"{value:.2f}" for value in ms.values())
+        times = (f"{value:.2f}" for value in (*ms.values(), ratio))
         share = gflop / (ms["byoc"] / 1e3) / (peak * threads)
-        print(
-            f"| {name} | {threads} | {times} | {ratio:.2f} | {share:.0%} | {error:.0e} |",
-            flush=True,
-        )
+        harness.print_row(name, threads, *times, f"{share:.0%}", f"{error:.0e}")
         yield ratio
 
 
@@ -87,9 +53,8 @@ def main():
     options = parser.parse_args()
     peak = peak_gflops()
     print(f"One core peaks at {peak:.0f} GFLOP/s\n")
-    runtimes = [f"{name}, ms" for name in ("byoc", *peers.installed())]
-    columns = ["model", "threads", *runtimes, "ratio", "of peak", "error"]
-    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+    runtimes = [f"{name}, ms" for name in ("byoc", *harness.installed_peers())]
+    harness.print_row("model", "threads", *runtimes, "ratio", "of peak", "error", is_header=True)
     ratios = [r for name in options.models for r in measure(name, options, peak)]
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
 

@@ -5,6 +5,7 @@ A network is a function of `(ops, x)`, where `ops` is an `OnnxOps` or a `TorchOp
 
 import math
 import zlib
+from functools import partialmethod
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -23,13 +24,13 @@ def dense(ops, x, name, inputs, outputs):
 
 
 def convolved(ops, x, name, inputs, outputs, size, stride=1):
-    """Its bias stands for a batch normalisation, folded as for any inference."""
+    """Add a convolution, whose bias stands for a folded batch normalisation."""
     weight = ops.weight(f"{name}.w", (outputs, inputs, size, size), (inputs * size**2) ** -0.5)
     return ops.conv(x, weight, ops.weight(f"{name}.b", (outputs,), 0.1), stride, size // 2)
 
 
 def encoder(ops, ids, length=128, layers=12, heads=12, width=768, hidden=3072, words=30522):
-    """By default, BERT-base."""
+    """Add a transformer's encoder: by default, BERT-base."""
 
     def normalised(x, y, name):
         scale, bias = (ops.weight(f"{name}.{part}", (width,), 0.5) for part in ("scale", "bias"))
@@ -47,7 +48,7 @@ def encoder(ops, ids, length=128, layers=12, heads=12, width=768, hidden=3072, w
 
 
 def resnet(ops, image, blocks=(3, 4, 6, 3), width=64, classes=1000):
-    """By default, ResNet-50."""
+    """Add a residual network: by default, ResNet-50."""
     x, channels = ops.max_pool(ops.relu(convolved(ops, image, "stem", 3, width, 7, 2))), width
     for stage, count in enumerate(blocks):
         inner = width * 2**stage
@@ -63,7 +64,7 @@ def resnet(ops, image, blocks=(3, 4, 6, 3), width=64, classes=1000):
 
 
 def chain(ops, ids, size, length):
-    """Square products, between an input and a result that take no time to copy."""
+    """Add square products, between an input and a result that take no time to copy."""
     x = ops.lookup(ops.weight("rows", (CHAIN_WORDS, size)), ids)
     for _ in range(length):
         x = ops.matmul(x, ops.weight("w", (size, size), size**-0.5))
@@ -71,7 +72,7 @@ def chain(ops, ids, size, length):
 
 
 def as_onnx(network, example, shape=None):
-    """A model whose input `x` is like the example, or has a shape with named sizes."""
+    """Make a model whose input `x` is like the example, or has a shape with named sizes."""
     ops = OnnxOps()
     dtype = helper.np_dtype_to_tensor_dtype(example.dtype)
     x = helper.make_tensor_value_info("x", dtype, shape or example.shape)
@@ -89,6 +90,13 @@ class OnnxOps:
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
         return name
 
+    add = partialmethod(node, "Add")
+    relu = partialmethod(node, "Relu")
+    gelu = partialmethod(node, "Gelu")
+    matmul = partialmethod(node, "MatMul")
+    lookup = partialmethod(node, "Gather")
+    layer_norm = partialmethod(node, "LayerNormalization")
+
     def constant(self, name, array):
         self.weights[name] = numpy_helper.from_array(array, name)
         return name
@@ -96,29 +104,11 @@ class OnnxOps:
     def weight(self, name, shape, scale=1.0):
         return name if name in self.weights else self.constant(name, seeded(name, shape, scale))
 
-    def add(self, x, y):
-        return self.node("Add", x, y)
-
-    def relu(self, x):
-        return self.node("Relu", x)
-
-    def gelu(self, x):
-        return self.node("Gelu", x)
-
-    def matmul(self, x, weight):
-        return self.node("MatMul", x, weight)
-
     def linear(self, x, weight, bias):
         return self.add(self.matmul(x, weight), bias)
 
     def conv(self, x, weight, bias, stride, pad):
         return self.node("Conv", x, weight, bias, strides=[stride] * 2, pads=[pad] * 4)
-
-    def lookup(self, table, ids):
-        return self.node("Gather", table, ids)
-
-    def layer_norm(self, x, scale, bias):
-        return self.node("LayerNormalization", x, scale, bias)
 
     def max_pool(self, x):
         return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -152,7 +142,7 @@ class TorchOps:
         torch.backends.cudnn.benchmark = True
 
     def run(self, network, array):
-        """From the host's memory to the host's memory, as a run of byoc is."""
+        """Run a network from the host's memory to the host's memory, as byoc does."""
         with self.torch.inference_mode():
             return network(self, self.uploaded(array)).float().cpu().numpy()
 

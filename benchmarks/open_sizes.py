@@ -6,14 +6,13 @@ first run plans its memory and binds its calls; "first run" is what that adds.
 
 import argparse
 import statistics
-import time
 
-import latency
+import harness
 import numpy as np
-import peers
 import zoo
 
 import byoc
+from byoc.support.timing import time_calls
 from json_runtime.format.sizes import SizeResolver, sizes_of_inputs
 from json_runtime.memory.planner import ArenaPlanner
 
@@ -23,40 +22,33 @@ COLUMNS = ["shape", "fixed, ms", "open, ms", "ratio", "first run, ms", "fixed, M
 
 
 def sentences(batch, length):
-    """Each is padded from some point on."""
+    """Make the inputs for a batch of sentences, each padded from some point on."""
     random = np.random.default_rng(0)
     mask = np.arange(length) <= random.integers(length // 2, length, (batch, 1))
     ids = random.integers(1000, 20000, (batch, length))
     return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": ids % 2}
 
 
-def seconds(run, feeds):
-    start = time.perf_counter()
-    run(feeds)
-    return time.perf_counter() - start
-
-
 def first_run_ms(artifact, feeds, threads):
-    """On a model that has already run a larger shape, so that its memory is warm."""
+    """Time what a shape's first run adds, after a larger shape has warmed the memory."""
     with byoc.load(artifact, threads=threads) as model:
         batch, length = feeds["input_ids"].shape
         model.run(sentences(batch, length + 1))
-        first, *later = (seconds(model.run, feeds) for _ in range(6))
+        first, *later = time_calls(lambda: model.run(feeds), 6)
     return (first - statistics.median(later)) * 1e3
 
 
 def planned_mb(program, feeds):
     sizes = sizes_of_inputs(program.inputs, [feeds[spec.name].shape for spec in program.inputs])
-    return (
-        ArenaPlanner(program, program.instructions).place(SizeResolver(sizes)).arenas["cpu"] / 1e6
-    )
+    layout = ArenaPlanner(program, program.instructions).place(SizeResolver(sizes))
+    return layout.arenas["cpu"] / 1e6
 
 
 def row(path, artifact, model, shape):
     feeds = sentences(*shape)
     fixed = byoc.partition_and_build(path, fallback=None, shapes=dict.fromkeys(feeds, shape))
     with byoc.load(fixed, threads=model.threads) as rival:
-        ms = latency.median_ms({"fixed": rival.run, "open": model.run}, feeds)
+        ms = harness.median_ms({"fixed": rival.run, "open": model.run}, feeds)
     times = [*ms.values(), ms["open"] / ms["fixed"], first_run_ms(artifact, feeds, model.threads)]
     megabytes = [fixed.report.workspace_bytes / 1e6, planned_mb(artifact.program, feeds)]
     return [f"{shape[0]}x{shape[1]}", *(f"{figure:.2f}" for figure in (*times, *megabytes))]
@@ -69,12 +61,13 @@ def main():
     path, feeds = zoo.exported("minilm")
     artifact = byoc.partition_and_build(path, fallback=None)
     with byoc.load(artifact, threads=threads) as model:
-        runners = {"byoc": model.run, "onnxruntime": peers.onnxruntime_runner(path, feeds, threads)}
-        errors = [latency.checked_error(shape, runners, sentences(*shape)) for shape in CHECKED]
+        peer = harness.onnxruntime_runner(path, feeds, threads)
+        runners = {"byoc": model.run, "onnxruntime": peer}
+        errors = [harness.checked_error(shape, runners, sentences(*shape)) for shape in CHECKED]
         print(f"Right at {len(errors)} shapes, within {max(errors):.0e} of the largest value.\n")
-        print(f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|")
+        harness.print_row(*COLUMNS, is_header=True)
         for shape in TIMED:
-            print(f"| {' | '.join(row(path, artifact, model, shape))} |", flush=True)
+            harness.print_row(*row(path, artifact, model, shape))
 
 
 if __name__ == "__main__":

@@ -9,12 +9,13 @@ import time
 import timeit
 from pathlib import Path
 
+import harness
 import numpy as np
 import onnx.parser
-import peers
 import zoo
 
 import byoc
+from byoc.support.timing import time_calls
 
 ONE_OP = """
 <ir_version: 10, opset_import: ["" : 18]>
@@ -24,27 +25,27 @@ CROWDED_MODELS = ("mobilenetv2", "minilm")
 
 
 def call_microseconds(run, feeds):
+    # In batches, since reading the clock is not cheap beside such a call.
     return min(timeit.repeat(lambda: run(feeds), number=10_000, repeat=7)) * 100
 
 
 def mean_ms(artifact, feeds, threads):
-    """The mean, since a median would hide the runs that lose their core."""
+    """Time a run by its mean, since a median would hide the runs that lose their core."""
     with byoc.load(artifact, threads=threads) as model:
-        model.run(feeds)
-        return statistics.mean(timeit.repeat(lambda: model.run(feeds), number=1, repeat=200)) * 1e3
+        return statistics.mean(time_calls(lambda: model.run(feeds), 200, warm_up=1)) * 1e3
 
 
-def one_op():
+def report_call_overhead():
     feeds = {"x": np.ones(8, "f4")}
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(ONE_OP), path := Path(folder, "relu.onnx"))
-        theirs = call_microseconds(peers.onnxruntime_runner(path, feeds, threads=1), feeds)
+        theirs = call_microseconds(harness.onnxruntime_runner(path, feeds, threads=1), feeds)
         with byoc.load(byoc.partition_and_build(path)) as model:
             ours = call_microseconds(model.run, feeds)
     print(f"A call of one op: {ours:.1f} µs, and {theirs:.1f} µs in onnxruntime")
 
 
-def idle(artifact, feeds):
+def report_idle_cpu(artifact, feeds):
     with byoc.load(artifact) as model:
         model.run(feeds)
         start = time.process_time()
@@ -52,7 +53,7 @@ def idle(artifact, feeds):
         print(f"  2 s idle after a run: {(time.process_time() - start) * 1e3:.1f} ms of CPU")
 
 
-def crowded(artifact, feeds):
+def report_oversubscription(artifact, feeds):
     cores = len(os.sched_getaffinity(0))
 
     def compare(threads, where):
@@ -70,13 +71,13 @@ def crowded(artifact, feeds):
 
 
 def main():
-    one_op()
+    report_call_overhead()
     for name in CROWDED_MODELS:
         path, feeds = zoo.exported(name)
-        artifact = byoc.partition_and_build(path, shapes={k: x.shape for k, x in feeds.items()})
+        artifact = byoc.partition_and_build(path, shapes=harness.shapes_of(feeds))
         print(name)
-        idle(artifact, feeds)
-        crowded(artifact, feeds)
+        report_idle_cpu(artifact, feeds)
+        report_oversubscription(artifact, feeds)
 
 
 if __name__ == "__main__":

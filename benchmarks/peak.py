@@ -1,8 +1,8 @@
 """The most float32 arithmetic that one core of this machine can do: multiply-adds in registers."""
 
 import ctypes
-import timeit
 
+from byoc.support.timing import time_calls
 from byoc_llvm.compiler import JitLibrary, compile_object
 from byoc_llvm.cpu import native_level
 
@@ -11,7 +11,7 @@ STEPS = 2_000_000
 
 
 def multiply_adds(lanes):
-    """A loop over sums that do not depend on one another."""
+    """Write the LLVM text of a loop over sums that do not depend on one another."""
     vector, fma = f"<{lanes} x float>", f"@llvm.fmuladd.v{lanes}f32"
 
     def for_each_sum(line):
@@ -43,7 +43,7 @@ def peak_gflops():
     library = JitLibrary().link(compile_object(multiply_adds(lanes), level), ["peak"])
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("peak"))
     memory = (ctypes.c_float * lanes)(*[0.3] * lanes)
-    seconds = min(timeit.repeat(lambda: loop(memory), number=1, repeat=50))
+    seconds = min(time_calls(lambda: loop(memory), 50))
     return 2 * lanes * SUMS * STEPS / seconds / 1e9
 
 

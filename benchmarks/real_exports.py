@@ -7,13 +7,11 @@ It needs what zoo.py needs, and writes to the same folder.
 
 import sys
 from dataclasses import dataclass, field
+from functools import partial
 
-import numpy as np
 import torch
 import transformers
-from zoo import FOLDER
-
-EXPORTERS = ("dynamo", "script")
+import zoo
 
 
 @dataclass
@@ -43,7 +41,7 @@ def wav2vec2():
 
 
 def backbone_names():
-    """From timm's ResNet to that of transformers, which needs no torchvision."""
+    """Map the weights of timm's ResNet to those of transformers', which needs no torchvision."""
     for old, new in (("conv", "convolution"), ("bn", "normalization")):
         yield rf"model\.{old}1\.", f"model.embedder.embedder.{new}."
         for stage in range(4):
@@ -81,7 +79,7 @@ def cache_names(kind, config):
 
 
 def t5_encoder():
-    """It gives the keys and values that each layer of the decoder attends to."""
+    """Make the encoder, which gives the keys and values that the decoder's layers attend to."""
     model = t5(attn_implementation="eager")  # the newer exporter fails on its default here
 
     def forward(tokens):
@@ -97,7 +95,7 @@ def t5_encoder():
 
 
 def t5_decoder():
-    """One step, from the last token and both caches."""
+    """Make one step of the decoder, from the last token and both caches."""
     model = t5()
     config, count = model.config, 2 * model.config.num_layers
 
@@ -126,7 +124,9 @@ def t5_decoder():
 GRAPHS = {make.__name__: make for make in (wav2vec2, detr, t5_encoder, t5_decoder, whisper_encoder)}
 
 
-def export(graph, exporter, path):
+def export(make, exporter, path):
+    torch.manual_seed(0)
+    graph = make()
     if exporter == "script":
         options = {"dynamo": False, "dynamic_axes": graph.open_axes}
     else:
@@ -135,22 +135,10 @@ def export(graph, exporter, path):
     names = {"input_names": list(graph.inputs), "output_names": graph.outputs}
     example = tuple(graph.inputs.values())
     torch.onnx.export(Wrapper(graph).eval(), example, path, verbose=False, **names, **options)
-
-
-def main(names):
-    if unknown := [name for name in names if name not in GRAPHS]:
-        sys.exit(f"there is no model called {unknown[0]}: the choices are {', '.join(GRAPHS)}")
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    for name in names or GRAPHS:
-        for exporter in EXPORTERS:
-            inputs = FOLDER / f"{name}_{exporter}.npz"
-            if not inputs.exists():  # written last, so it marks a whole export
-                torch.manual_seed(0)
-                graph = GRAPHS[name]()
-                export(graph, exporter, inputs.with_suffix(".onnx"))
-                np.savez(inputs, **{key: x.numpy() for key, x in graph.inputs.items()})
-            print(inputs.with_suffix(".onnx"))
+    return {name: x.numpy() for name, x in graph.inputs.items()}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    for name, make in zoo.chosen(GRAPHS, sys.argv[1:]):
+        for exporter in zoo.EXPORTERS:
+            zoo.export_missing(f"{name}_{exporter}", partial(export, make, exporter))

@@ -9,13 +9,14 @@ import argparse
 import sys
 import time
 
+import harness
 import numpy as np
-import peers
 import zoo
 
 import byoc
+from byoc.support.timing import time_call
 
-EXPORTERS = ("dynamo", "script")
+COLUMNS = ["model", "exporter", "byoc, ms", "onnxruntime, ms", "ratio", "error"]
 TOLERANCE = 1e-3
 LEAST_RATIO = 0.5
 TURNS = 5
@@ -35,7 +36,7 @@ def once(_, graph):
 
 
 def translate(turn, encoder, decoder):
-    """Greedy decoding, from an empty cache. It gives the logits of every step."""
+    """Decode greedily from an empty cache, and return the logits of every step."""
     (encode, _), (decode, example) = encoder, decoder
     source = encode({"tokens": np.append(SENTENCE, np.full((1, turn), END_OF_TEXT), axis=1)})
     past = [tensor[:, :, :0] for tensor in source]
@@ -57,16 +58,9 @@ TASKS = {
 }
 
 
-def error_of(got, wanted):
-    if [x.shape for x in got] != [x.shape for x in wanted]:
-        return np.inf
-    return np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in zip(got, wanted, strict=True)])
-
-
 def timed(clock, task, *arguments):
-    time.sleep(0.25)  # until the other runtime's threads have stopped spinning
-    start = clock()
-    return task(*arguments), (clock() - start) * 1e3
+    time.sleep(harness.SETTLE_SECONDS)
+    return time_call(lambda: task(*arguments), clock)
 
 
 def measure(name, exporter, threads, clock):
@@ -76,29 +70,29 @@ def measure(name, exporter, threads, clock):
     for path, feeds in (zoo.exported(f"{graph}_{exporter}") for graph in graphs):
         model = byoc.load(byoc.partition_and_build(path, fallback=None), threads=threads)
         ours.append((model.run, feeds))
-        theirs.append((peers.onnxruntime_runner(path, feeds, threads), feeds))
+        theirs.append((harness.onnxruntime_runner(path, feeds, threads), feeds))
     errors, times = [], []
     for turn in range(1 + TURNS):  # the first only warms up
-        results, ms = zip(*(timed(clock, task, turn, *x) for x in (ours, theirs)), strict=True)
-        errors.append(error_of(*results))
-        times.append(ms)
-    error, (byoc_ms, peer_ms) = np.max(errors), np.median(times[1:], axis=0)
-    figures = f"{byoc_ms:.1f} | {peer_ms:.1f} | {peer_ms / byoc_ms:.2f} | {error:.0e}"
-    print(f"| {name} | {exporter} | {figures} |", flush=True)
+        results, took = zip(*(timed(clock, task, turn, *x) for x in (ours, theirs)), strict=True)
+        errors.append(harness.largest_error(*results))
+        times.append(took)
+    error, (byoc_ms, peer_ms) = np.max(errors), np.median(times[1:], axis=0) * 1e3
+    figures = f"{byoc_ms:.1f}", f"{peer_ms:.1f}", f"{peer_ms / byoc_ms:.2f}", f"{error:.0e}"
+    harness.print_row(name, exporter, *figures)
     return error <= TOLERANCE and peer_ms / byoc_ms >= LEAST_RATIO
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(TASKS), help=", ".join(TASKS))
-    parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=EXPORTERS)
+    parser.add_argument("--exporters", nargs="+", choices=zoo.EXPORTERS, default=zoo.EXPORTERS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in TASKS]:
         parser.error(f"there is no model called {unknown[0]}")
     clock = time.process_time if options.cpu_time else time.perf_counter
-    print(f"| model | exporter | byoc, ms | onnxruntime, ms | ratio | error |\n{'| --- ' * 6}|")
+    harness.print_row(*COLUMNS, is_header=True)
     rows = [(name, exporter) for name in options.models for exporter in options.exporters]
     if failed := [row for row in rows if not measure(*row, options.threads, clock)]:
         sys.exit(f"wrong, or under {LEAST_RATIO} of onnxruntime's speed: {failed}")

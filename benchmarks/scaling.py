@@ -9,25 +9,26 @@ counts what the process had used before the build, on imports and on the graph.
 
 import argparse
 import gc
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import harness
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import byoc
+from byoc.support.timing import time_call
 
 GROWTH, MOST_GROWTH = 10, 15
 WIDTH = 16
 
 
 def chain(count):
-    """Dense layers, each with weights of its own."""
+    """Yield the nodes of dense layers, each with weights of its own."""
     x = "x"
     for n in range(count // 3):
         yield "MatMul", [x, f"w{n}"], f"product{n}"
@@ -36,7 +37,7 @@ def chain(count):
 
 
 def ladder(count):
-    """Two rails, on each of which a step reads both. The paths through it double at each rung."""
+    """Yield two rails whose steps each read both, so that the paths double at each rung."""
     left, right = "x", "x"
     for n in range(count // 4):
         yield "Add", [left, right], f"sum{n}"
@@ -47,7 +48,7 @@ def ladder(count):
 
 
 def alternating(count):
-    """Each node is a region."""
+    """Yield a chain whose nodes alternate between two targets, so that each is a region."""
     x = "x"
     for n in range(count // 2):
         yield "Add", [x, f"b{n}"], f"sum{n}"
@@ -85,17 +86,14 @@ def build(path, targets):
 
 
 def measure(small, path, targets):
-    """Seconds and bytes. The small model brings in all that a build imports."""
+    """Give a build's CPU seconds and bytes. The small model brings in all that a build imports."""
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=path.parent)
     build(small, targets)
     gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    resident = harness.memory_bytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
-    start = time.process_time()
-    build(path, targets)
-    seconds = time.process_time() - start
-    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return seconds, int(peak) * 1024 - resident
+    _, seconds = time_call(lambda: build(path, targets), time.process_time)
+    return seconds, harness.memory_bytes("VmHWM") - resident
 
 
 def main():
@@ -107,14 +105,13 @@ def main():
         parser.error(f"there is no graph {unknown.pop()!r}")
     counts, worst = (arguments.nodes, arguments.nodes * GROWTH), 0
     print(f"{'nodes':12}{counts[0]:>18}{counts[1]:>18}{'time':>9}{'memory':>9}")
-    fresh = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
-    with fresh, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         for name in arguments.graphs or GRAPHS:
             graph, targets = GRAPHS[name]
             small, *paths = (Path(folder, f"{count}.onnx") for count in (12, *counts))
             for path in (small, *paths):
                 onnx.save(model_of(graph, int(path.stem)), path)
-            costs = [fresh.apply(measure, (small, path, targets)) for path in paths]
+            costs = [harness.in_new_process(measure, small, path, targets) for path in paths]
             ratios = [large / small for small, large in zip(*costs, strict=True)]
             cells = [f"{seconds:8.1f} s{nbytes / 1e6:5.0f} MB" for seconds, nbytes in costs]
             print(f"{name:12}", *cells, *(f"{r:8.1f}x" for r in ratios), sep="", flush=True)

@@ -15,10 +15,11 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path(os.environ.get("BYOC_ZOO") or Path.home() / ".cache" / "byoc-zoo")
+EXPORTERS = ("dynamo", "script")
 
 
 def exported(name):
-    """The path of a model that has been exported, and its inputs."""
+    """Give the path of a model that has been exported, and its inputs."""
     inputs = FOLDER / f"{name}.npz"
     if not inputs.exists():
         sys.exit(f"{FOLDER} has no model called {name}: run benchmarks/zoo.py, or set BYOC_ZOO")
@@ -61,7 +62,7 @@ def classifier(repository, path, **sizes):
 
 
 def seeded(architecture, feeds, path, **settings):
-    """A transformers model with the weights that training would start from."""
+    """Export a transformers model with the weights that training would start from."""
     import torch
     import transformers
 
@@ -71,10 +72,10 @@ def seeded(architecture, feeds, path, **settings):
 
 
 def quantised(source, path):
-    """Another model of the zoo in QDQ form, as onnxruntime's quantiser writes it."""
+    """Export another model of the zoo in QDQ form, as onnxruntime's quantiser writes it."""
     from onnxruntime import quantization
 
-    main([source])
+    export_missing(source, MODELS[source])
     original, feeds = exported(source)
     samples = iter([feeds])
 
@@ -90,7 +91,7 @@ def quantised(source, path):
 
 
 def mobilenet(path):
-    """Its weights are seeded. A few batches set the batch norms, so that values do not vanish."""
+    """Export a seeded MobileNetV2. A few batches set its batch norms, or values would vanish."""
     import torch
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
@@ -110,7 +111,7 @@ def distilgpt2(path):
 
 
 def minilm(length, path, batch=1, file="model"):
-    """The publisher's own file. The input is two segments, and its last quarter is padding."""
+    """Fetch the publisher's own file. The input is two segments, and a last quarter of padding."""
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), path)
@@ -141,17 +142,22 @@ OTHERS = {
 """Other types, sizes and architectures, to show that the kernels' rules are not made for six."""
 
 
-def main(names):
-    recipes = MODELS | OTHERS
+def export_missing(name, write):
+    """Unless a model is in the zoo, save it by `write(path)`, which returns its inputs."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    inputs = FOLDER / f"{name}.npz"
+    if not inputs.exists():  # written last, so it marks a whole export
+        np.savez(inputs, **write(inputs.with_suffix(".onnx")))
+    print(inputs.with_suffix(".onnx"))
+
+
+def chosen(recipes, names):
+    """Pick the recipes with these names, or all if there are no names."""
     if unknown := [name for name in names if name not in recipes]:
         sys.exit(f"there is no model called {unknown[0]}: the choices are {', '.join(recipes)}")
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    for name in names or recipes:
-        inputs = FOLDER / f"{name}.npz"
-        if not inputs.exists():  # written last, so it marks a whole export
-            np.savez(inputs, **recipes[name](inputs.with_suffix(".onnx")))
-        print(inputs.with_suffix(".onnx"))
+    return [(name, recipes[name]) for name in names or recipes]
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    for name, recipe in chosen(MODELS | OTHERS, sys.argv[1:]):
+        export_missing(name, recipe)

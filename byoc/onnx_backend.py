@@ -1,7 +1,5 @@
 """ONNX's standard `Backend` interface. Pass this module wherever a backend is expected."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,7 +52,7 @@ class BackendRep(onnx.backend.base.BackendRep):
         self._outputs = onnx.backend.base.namedtupledict(
             "Outputs", [value.name for value in model.graph.output]
         )
-        self._small = [value.name for value in inputs if _is_small(value)]
+        self._small = [value.name for value in inputs if _is_short_vector(value)]
         self._built: tuple[dict[str, Array], Model] | None = None
         """The values of the inputs that are fixed, and the model that has them as constants."""
         try:
@@ -64,7 +62,7 @@ class BackendRep(onnx.backend.base.BackendRep):
                 raise
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
-        """`inputs` is a dict, a list in the graph's order, or one array. The result is indexed by
+        """Run on a dict, a list in the graph's order, or one array. The result is indexed by
         position or by name."""
         if kwargs:
             raise OptionError(f"a run takes no options, but got {', '.join(kwargs)}")
@@ -82,17 +80,18 @@ class BackendRep(onnx.backend.base.BackendRep):
         return dict(zip(self._names, arrays, strict=True))
 
     def _built_for(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Array], Model]:
+        """Get the model for these feeds, rebuilt with as few small inputs fixed as it needs."""
         built = self._built
         if built and all(np.array_equal(feeds.get(name, ()), x) for name, x in built[0].items()):
             return built
-        fixed = {name: self._checked(name, feeds) for name in self._small}
+        fixed = {name: self._checked_input(name, feeds) for name in self._small}
         for name in self._small:
             fewer = {other: x for other, x in fixed.items() if other != name}
             if _has_only_defined_ops(_with_constants(self._model, fewer)):
                 fixed = fewer
         return fixed, self._build(fixed)
 
-    def _checked(self, name: str, feeds: Mapping[str, Any]) -> Array:
+    def _checked_input(self, name: str, feeds: Mapping[str, Any]) -> Array:
         declared = next(v.type.tensor_type for v in self._model.graph.input if v.name == name)
         dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
         shape = tuple(dim.dim_value for dim in declared.shape.dim)
@@ -105,7 +104,7 @@ class BackendRep(onnx.backend.base.BackendRep):
         return load(partition_and_build(_with_constants(self._model, fixed), **self._options))
 
 
-def _is_small(value: ValueInfoProto) -> bool:
+def _is_short_vector(value: ValueInfoProto) -> bool:
     tensor = value.type.tensor_type
     sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
     is_vector = tensor.HasField("shape") and len(sizes) <= 1
@@ -132,16 +131,16 @@ def _has_only_defined_ops(model: ModelProto) -> bool:
 
 
 class Backend(onnx.backend.base.Backend):
-    """Options are those of `partition_and_build`, but there is no fallback unless one is named."""
+    """ONNX's `Backend`, with the options of `partition_and_build` but no fallback by default."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Inputs and outputs are always on the CPU. To use an accelerator, name its target."""
+        """Accept only the CPU, where inputs and outputs are. An accelerator is a target."""
         return isinstance(device, str) and device in ("CPU", "CPU:0")
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **options: Any) -> bool:
-        """Only the device is looked at, so that `prepare` can say why it refuses a model."""
+        """Check the device alone, so that `prepare` can say why it refuses a model."""
         return cls.supports_device(device)
 
     @classmethod
@@ -162,7 +161,7 @@ class Backend(onnx.backend.base.Backend):
         outputs_info: Sequence[tuple[np.dtype[Any], tuple[int, ...]]] | None = None,
         **options: Any,
     ) -> tuple[Array, ...]:
-        """`inputs` has an array for each input that the node names. `opset_version` defaults to
+        """Run one node, on an array for each input that it names. `opset_version` defaults to
         the newest."""
         arguments.of_type("the node", node, NodeProto, "a NodeProto")
         if not isinstance(inputs, list | tuple):

@@ -1,8 +1,8 @@
-"""Finding the nodes that a backend's `codegen` fails on, by halving."""
+"""Finding the nodes that a backend's `codegen` fails on, by bisection."""
 
 import logging
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -12,6 +12,7 @@ from byoc.placement.outline import outline
 from byoc.placement.place import leaves
 from byoc.placement.targets import Exclusions, TargetSet
 from byoc.report import Failure
+from byoc.support.bisection import each_culprit
 from byoc.support.progress import trying
 from core_ir.errors import PluginError
 from core_ir.graph import MAIN, Function, IRModule, Node
@@ -31,15 +32,13 @@ class Culprit:
 
 
 def find_culprits(failed: CodegenError, target_set: TargetSet) -> list[Culprit]:
-    """The nodes that another target should be given. If none can be, it raises the error."""
+    """Find the nodes that another target should be given. If none can be, raise the error."""
     asked = [candidate.name for tier in target_set.tiers for candidate in tier]
     if set(asked[asked.index(failed.target) :]) == {failed.target}:
         raise failed
     log.info("%s\nHalving its nodes, to find those that it fails on", failed)
     with trying():
-        culprits = list(
-            _Halving(target_set.backends[failed.target], failed.module).culprits(failed)
-        )
+        culprits = _bisect(target_set.backends[failed.target], failed)
     for culprit in culprits:
         if pins := target_set.pins_on(culprit.node):
             message = f"cannot pin {pins[0][0]!r} to {culprit.target!r}: {culprit.error}"
@@ -58,7 +57,7 @@ def exclusions_of(culprits: Sequence[Culprit]) -> Exclusions:
 
 
 def failures_of(culprits: Sequence[Culprit]) -> list[Failure]:
-    """One for each line of a backend that raised, however many nodes led it there."""
+    """Report one failure for each line of a backend that raised, whichever nodes led there."""
     groups: dict[object, list[Culprit]] = {}
     for culprit in culprits:
         frames = traceback.walk_tb(_cause(culprit.error).__traceback__)
@@ -82,54 +81,29 @@ def _headline(error: PluginError) -> str:
     return summary(_cause(error)).partition("\n")[0].rstrip(":")
 
 
-class _Halving:
-    """Any run of a region's consecutive nodes is a region too, so each can be tried alone."""
+def _bisect(backend: Backend, failed: CodegenError) -> list[Culprit]:
+    """Find the nodes to blame. Any run of a region's nodes is a region, so it can be tried."""
+    region_of = {node: region for region in failed.module.regions for node in region.nodes}
+    trials = 0
 
-    def __init__(self, backend: Backend, module: IRModule) -> None:
-        self._backend = backend
-        self._homes = {node: region for region in module.regions for node in region.nodes}
-        self._trials = 0
-
-    def culprits(self, error: PluginError) -> Iterator[Culprit]:
-        return self._among(list(self._homes), error)
-
-    def _among(self, nodes: list[Node], error: PluginError) -> Iterator[Culprit]:
-        """The nodes are known to fail, with this error."""
-        if len(nodes) == 1 or self._trials >= _MOST_TRIALS:
-            yield from (Culprit(self._backend.name, node, error) for node in nodes)
-            return
-        halves = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
-        failing = [(half, found) for half in halves if (found := self._error_on(half))]
-        for half, found in failing:
-            yield from self._among(half, found)
-        if not failing:
-            yield self._last_straw(nodes, error)
-
-    def _last_straw(self, nodes: list[Node], error: PluginError) -> Culprit:
-        """Where nodes fail only together, blame the one with which the failure starts."""
-        good, bad = len(nodes) // 2, len(nodes)
-        while bad - good > 1:
-            if found := self._error_on(nodes[: (middle := (good + bad) // 2)]):
-                bad, error = middle, found
-            else:
-                good = middle
-        return Culprit(self._backend.name, nodes[bad - 1], error)
-
-    def _error_on(self, nodes: list[Node]) -> PluginError | None:
-        """A backend is never handed a region that it would reject."""
-        self._trials += 1
-        regions = [_part(home, set(run)) for home, run in groupby(nodes, self._homes.__getitem__)]
-        with blaming(self._backend.name, "checking a region"):
-            taken = {r.name: r for r in regions if self._backend.check_region(r)}
+    def error_on(nodes: list[Node]) -> CodegenError | None:
+        nonlocal trials
+        trials += 1
+        regions = [_subregion(r, set(run)) for r, run in groupby(nodes, region_of.__getitem__)]
+        with blaming(backend.name, "checking a region"):  # it is never handed one that it rejects
+            taken = {r.name: r for r in regions if backend.check_region(r)}
         try:
             if taken:
-                checked_codegen(self._backend, IRModule(taken))
+                checked_codegen(backend, IRModule(taken))
         except CodegenError as error:
             return error
         return None
 
+    found = each_culprit(list(region_of), failed, error_on, lambda: trials >= _MOST_TRIALS)
+    return [Culprit(backend.name, node, error) for node, error in found]
 
-def _part(region: Function, chosen: set[Node]) -> Function:
+
+def _subregion(region: Function, chosen: set[Node]) -> Function:
     if len(chosen) == len(region.nodes):
         return region
     nodes = tuple(replace(n, target=region.target) if n in chosen else n for n in region.nodes)

@@ -15,7 +15,7 @@ from byoc.cli.verify import verify
 from core_ir.errors import ByocError
 
 
-class _Group(click.Group):
+class _ErrorReportingGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -25,7 +25,7 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group,
+    cls=_ErrorReportingGroup,
     commands=[build, run, explain, verify, profile, export_c, plugins, new_plugin, cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 import byoc
 from byoc.cli import flags
-from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
+from byoc.cli.terminal import show, show_json, show_section, show_table, show_warnings, working
 from byoc.support.wording import tally
 from core_ir.types import HOST
 
@@ -27,10 +27,8 @@ _EXPORT_DEFAULTS = {"host": "c", "fallback": "none", "executor": "aot"}
 
 @click.command()
 @click.argument("model", type=flags.FILE)
-@click.option("-o", "--output", type=flags.FILE, help="Save the artifact here.")
+@flags.option("-o", "--output", type=flags.FILE, help="Save the artifact here.")
 @flags.build_flags
-@flags.as_json
-@flags.verbose
 def build(model: Path, output: Path | None, as_json: bool, **options: Any) -> None:
     """Compile MODEL, and show what runs where."""
     flags.refuse_overwriting("output")
@@ -42,24 +40,16 @@ def build(model: Path, output: Path | None, as_json: bool, **options: Any) -> No
     if as_json:
         show_json(artifact.report.to_dict())
         return
-    show_report(artifact.report)
+    _show_report(artifact.report)
     show(f"Saved {output} ({decimal(output.stat().st_size)})." if output else "Not saved: add -o.")
 
 
 @click.command("export-c", context_settings={"default_map": _EXPORT_DEFAULTS})
 @click.argument("model", type=flags.FILE)
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder to write to.",
-)
-@click.option("--name", default="model", show_default=True, help="The prefix of every symbol.")
-@click.option("--packed", is_flag=True, help="Add an entry point with the uniform signature.")
+@flags.option("-o", "--output", required=True, type=flags.FOLDER, help="The folder to write to.")
+@flags.option("--name", default="model", help="The prefix of every symbol.")
+@flags.option("--packed", is_flag=True, help="Add an entry point with the uniform signature.")
 @flags.build_flags
-@flags.as_json
-@flags.verbose
 def export_c(model: Path, output: Path, as_json: bool, **options: Any) -> None:
     """Write MODEL as a library of C99. Its sizes must be fixed."""
     with working(f"Exporting {model.name}"):
@@ -79,34 +69,28 @@ def export_c(model: Path, output: Path, as_json: bool, **options: Any) -> None:
 def show_reasons(
     title: str, reasons: list[RejectionGroup], most: int | None = _MOST_REASONS
 ) -> None:
-    if shown := reasons[:most]:
-        show("")
-        rows = [(each.target, len(each.nodes), each.subject, each.reason) for each in shown]
-        show_table([title, ">nodes", "ops", "reason"], rows)
-    if rest := reasons[len(shown) :]:
-        show(f"... and {len(rest)} more reasons, which --json lists.")
+    rows = ((each.target, len(each.nodes), each.subject, each.reason) for each in reasons)
+    show_section([title, ">nodes", "ops", "reason"], rows, most, " reasons, which --json lists")
 
 
-def show_report(report: Report) -> None:
+def _show_report(report: Report) -> None:
     from byoc.report import by_reason
 
     has_device = any(region.device != HOST for region in report.regions)
     where = ["target", "device"] if has_device else ["target"]
     show_table([*where, ">regions", ">nodes", "ops"], _placement_rows(report, has_device))
     show_reasons("declined by", by_reason(report.rejected))
-    if report.copies:
-        show("")
-        copies = [(copy.value, copy.source, copy.target, copy.bytes) for copy in report.copies]
-        show_table(["copy of", "from", "to", ">bytes"], copies)
+    copies = ((copy.value, copy.source, copy.target, copy.bytes) for copy in report.copies)
+    show_section(["copy of", "from", "to", ">bytes"], copies)
     if report.search:
         _show_search(report.search)
     host, *devices = report.functions["main"].items()
-    show(f"\nExecutor {report.executor}, {_memory(host[1])}.")
+    show(f"\nExecutor {report.executor}, {_describe_memory(host[1])}.")
     for name, usage in devices:
-        show(f"Device {name}: {_memory(usage)}.")
+        show(f"Device {name}: {_describe_memory(usage)}.")
 
 
-def _memory(usage: MemoryUsage) -> str:
+def _describe_memory(usage: MemoryUsage) -> str:
     workspace = usage.workspace_bytes
     planned = "planned as it runs" if workspace is None else decimal(workspace)
     return f"workspace {planned}, constants {decimal(usage.constant_bytes)}"
@@ -128,8 +112,7 @@ def _show_search(summary: SearchSummary) -> None:
         (each.name, each.regions, f"{each.ms:.4g}", "estimated" if each.estimated else "measured")
         for each in verdict.finalists
     ]
-    show("")
-    show_table(["placement", ">regions", ">ms", "time is"], rows)
+    show_section(["placement", ">regions", ">ms", "time is"], rows)
     tie = ", the simplest of a tie" if verdict.chosen != verdict.finalists[0].name else ""
     show(
         f"\nThe search chose {verdict.chosen!r}{tie}, for threads={verdict.threads} on"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,13 @@ from rich.filesize import decimal
 
 from byoc.cli import flags
 from byoc.cli.build import show_reasons
-from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
+from byoc.cli.terminal import show, show_json, show_section, show_table, show_warnings, working
 from byoc.support.wording import percent, tally
 from core_ir.errors import OptionError
 from json_runtime.system.files import opened, reason_of
 
 if TYPE_CHECKING:
-    from byoc.tools.explain.facts import Explanation, Story
+    from byoc.tools.explain import Crossing, Explanation, NodeStory
     from byoc.tools.explain.graph import OfferedOp, TensorInfo
 
 Row = tuple[object, ...]
@@ -27,21 +28,18 @@ Row = tuple[object, ...]
 
 @click.command()
 @click.argument("model", type=flags.FILE)
-@click.option("--node", metavar="NAME", help="Tell what became of this ONNX node, and no more.")
-@click.option("--html", type=flags.FILE, help="Also draw the graph, on one self-contained page.")
-@click.option(
+@flags.option("--node", metavar="NAME", help="Tell what became of this ONNX node, and no more.")
+@flags.option("--html", type=flags.FILE, help="Also draw the graph, on one self-contained page.")
+@flags.option(
     "--profile", type=flags.FILE, help="What `byoc profile --json` printed, for the page's times."
 )
-@click.option(
+@flags.option(
     "--top",
     type=click.IntRange(min=0),
     default=10,
-    show_default=True,
     help="How many rows of each table to show. With 0, all.",
 )
 @flags.build_flags
-@flags.as_json
-@flags.verbose
 def explain(
     model: Path,
     node: str | None,
@@ -59,7 +57,7 @@ def explain(
     flags.refuse_overwriting("html")
     if profile is not None and html is None:
         raise click.UsageError("--profile is for the page: add --html")
-    seconds = None if profile is None else _seconds_in(profile)
+    seconds = None if profile is None else _read_node_times(profile)
     with working(f"Explaining {model.name}"):
         build = configure(**options)
         module = build.read(model)
@@ -73,7 +71,7 @@ def explain(
     if as_json:
         show_json(msgspec.to_builtins(story or explanation))
     elif story:
-        show_story(story, explanation.steps)
+        _show_story(story, explanation.steps)
     else:
         _show_explanation(explanation, top or None)
     if html is not None and not as_json:
@@ -85,7 +83,7 @@ class _SavedProfile(msgspec.Struct):
     seconds_by_node: dict[str, float]
 
 
-def _seconds_in(profile: Path) -> dict[str, float]:
+def _read_node_times(profile: Path) -> dict[str, float]:
     try:
         with opened(profile) as file:
             return msgspec.json.decode(file.read(), type=_SavedProfile).seconds_by_node
@@ -95,71 +93,63 @@ def _seconds_in(profile: Path) -> dict[str, float]:
         raise OptionError(f"{profile} is not from `byoc profile --json`: {error}") from None
 
 
-def _show_explanation(facts: Explanation, top: int | None) -> None:
+def _show_explanation(result: Explanation, top: int | None) -> None:
+    section = partial(show_section, most=top, rest=", which --top 0 shows")
     headers = ["target", "device", ">regions", ">nodes", ">share", ">operations", ">share"]
-    show_table(headers, _share_rows(facts))
+    show_table(headers, _target_rows(result))
     headers = [">region", "target", ">operations", ">reads", ">gives", "ops"]
-    _show_some(headers, list(_region_rows(facts)), top)
-    _show_some(["crossing from", "to", ">tensors", ">bytes"], list(_crossing_rows(facts)), top)
-    _show_some(["copies from", "to", ">tensors", ">bytes"], list(_copy_rows(facts)), top)
-    show_reasons("declined by", facts.rejected, top)
-    show_reasons("near miss of", facts.near_misses, top)
-    _show_some(["not merged on", ">times", "regions", "reason"], list(_split_rows(facts)), top)
+    section(headers, _region_rows(result))
+    section(["crossing from", "to", ">tensors", ">bytes"], _traffic_rows(result.crossings))
+    section(["copies from", "to", ">tensors", ">bytes"], _traffic_rows(result.copies))
+    show_reasons("declined by", result.rejected, top)
+    show_reasons("near miss of", result.near_misses, top)
+    section(["not merged on", ">times", "regions", "reason"], _split_rows(result))
     rows: list[Row] = [
         (s.target, ", ".join(s.ops), len(s.nodes), " ".join(filter(None, [s.summary, s.caveat])))
-        for s in facts.suggestions
+        for s in result.suggestions
     ]
-    _show_some(["implement next in", "ops", ">nodes", "effect"], rows, top)
-    if facts.open_sizes:
-        show(f"\nThese open sizes count as 1: {', '.join(facts.open_sizes)}.")
+    section(["implement next in", "ops", ">nodes", "effect"], rows)
+    if result.open_sizes:
+        show(f"\nThese open sizes count as 1: {', '.join(result.open_sizes)}.")
 
 
-def _show_some(headers: list[str], rows: Sequence[Row], top: int | None) -> None:
-    if shown := rows[:top]:
-        show("")
-        show_table(headers, shown)
-    if rest := len(rows) - len(shown):
-        show(f"... and {rest} more, which --top 0 shows.")
-
-
-def _share_rows(facts: Explanation) -> Iterator[Row]:
-    for t in facts.targets:
-        shares = t.nodes, percent(t.node_share), _amount(t.operations), percent(t.operation_share)
+def _target_rows(result: Explanation) -> Iterator[Row]:
+    for t in result.targets:
+        shares = (
+            t.nodes,
+            percent(t.node_share),
+            _with_si_prefix(t.operations),
+            percent(t.operation_share),
+        )
         yield t.target, t.device, t.regions, *shares
 
 
-def _region_rows(facts: Explanation) -> Iterator[Row]:
-    for number, r in enumerate(facts.regions, 1):
+def _region_rows(result: Explanation) -> Iterator[Row]:
+    for number, r in enumerate(result.regions, 1):
         traffic = decimal(r.bytes_in), decimal(r.bytes_out)
-        yield number, r.target, _amount(r.operations), *traffic, tally(r.ops)
+        yield number, r.target, _with_si_prefix(r.operations), *traffic, tally(r.ops)
 
 
-def _crossing_rows(facts: Explanation) -> Iterator[Row]:
-    return _traffic([(each.source, each.target, each.bytes) for each in facts.crossings])
+def _traffic_rows(crossings: list[Crossing]) -> Iterator[Row]:
+    """Total the tensors and bytes that go each way between two targets or devices."""
+    for way in dict.fromkeys((each.source, each.target) for each in crossings):
+        sizes = [each.bytes for each in crossings if (each.source, each.target) == way]
+        yield *way, len(sizes), decimal(sum(sizes))
 
 
-def _copy_rows(facts: Explanation) -> Iterator[Row]:
-    return _traffic([(each.source, each.target, each.bytes) for each in facts.copies])
-
-
-def _traffic(moves: list[tuple[str, str, int]]) -> Iterator[Row]:
-    for way, count in Counter(move[:2] for move in moves).items():
-        yield *way, count, decimal(sum(move[2] for move in moves if move[:2] == way))
-
-
-def _split_rows(facts: Explanation) -> Iterator[Row]:
-    numbers = {region.symbol: number for number, region in enumerate(facts.regions, 1)}
+def _split_rows(result: Explanation) -> Iterator[Row]:
+    numbers = {region.symbol: number for number, region in enumerate(result.regions, 1)}
     pairs: dict[tuple[str, str], list[str]] = defaultdict(list)
-    hosts = [share.target for share in facts.targets if share.role == "host"]
+    hosts = [share.target for share in result.targets if share.role == "host"]
     # The host's are the mirror image of the others.
-    for split in [split for split in facts.splits if split.target not in hosts] or facts.splits:
+    for split in [split for split in result.splits if split.target not in hosts] or result.splits:
         pair = f"{numbers[split.first]} and {numbers[split.second]}"
         pairs[split.target, split.reason].append(pair)
     for (target, reason), same in sorted(pairs.items(), key=lambda item: -len(item[1])):
         yield target, len(same), same[0] + (", ..." if same[1:] else ""), reason
 
 
-def _amount(count: float) -> str:
+def _with_si_prefix(count: float) -> str:
     for prefix in ("", " k", " M", " G"):
         if count < 999.5:
             return f"{count:.3g}{prefix}"
@@ -167,7 +157,7 @@ def _amount(count: float) -> str:
     return f"{count:,.2f} T"
 
 
-def show_story(story: Story, steps: list[OfferedOp]) -> None:
+def _show_story(story: NodeStory, steps: list[OfferedOp]) -> None:
     subject = f"{story.op} {story.node!r}"
     if not story.steps:
         show(f"No run computes {subject}: it was folded, simplified away or never needed.")
@@ -190,7 +180,7 @@ def _story_lines(name: str, position: int, steps: list[OfferedOp]) -> Iterator[t
     if others := [node for node in step.nodes if node != name]:
         yield "one op with", ", ".join(map(repr, others))
     if step.rule:
-        partners = ", ".join(_named(steps[i]) for i in step.match if i != position)
+        partners = ", ".join(_describe_op(steps[i]) for i in step.match if i != position)
         yield "rule", repr(step.rule) + (f", with {partners}" if partners else "")
     for target, reason in step.declined.items():
         yield "declined", f"{target}: {reason}"
@@ -198,23 +188,23 @@ def _story_lines(name: str, position: int, steps: list[OfferedOp]) -> Iterator[t
             yield "near miss", step.near_misses[target]
     yield "arithmetic", f"{step.operations:,} operations"
     for tensor in step.inputs:
-        yield "reads", f"{tensor.name!r} {tensor.type}, {_source(tensor, steps)}"
+        yield "reads", f"{tensor.name!r} {tensor.type}, {_describe_source(tensor, steps)}"
     for tensor in step.outputs:
         yield "gives", f"{tensor.name!r} {tensor.type}"
     for reader in steps:
         if any(tensor.source == position for tensor in reader.inputs):
-            yield "read by", _placed(reader)
+            yield "read by", _describe_op_and_target(reader)
 
 
-def _source(tensor: TensorInfo, steps: list[OfferedOp]) -> str:
+def _describe_source(tensor: TensorInfo, steps: list[OfferedOp]) -> str:
     if tensor.source is None:
         return "a constant" if tensor.is_constant else "an input"
-    return f"from {_placed(steps[tensor.source])}"
+    return f"from {_describe_op_and_target(steps[tensor.source])}"
 
 
-def _named(step: OfferedOp) -> str:
+def _describe_op(step: OfferedOp) -> str:
     return f"{step.op} {step.nodes[0]!r}" if step.nodes else step.op
 
 
-def _placed(step: OfferedOp) -> str:
-    return f"{_named(step)} on {step.target}" if step.target else _named(step)
+def _describe_op_and_target(step: OfferedOp) -> str:
+    return f"{_describe_op(step)} on {step.target}" if step.target else _describe_op(step)

@@ -26,14 +26,14 @@ def plugins(as_json: bool) -> None:
     """List the installed backends, and say why any cannot be used."""
     from byoc import registry
 
-    entries = [_entry(plugin) for plugin in registry.plugins()]
+    entries = [_plugin_json(plugin) for plugin in registry.plugins()]
     if as_json:
         show_json(entries)
     else:
-        show_table(["backend", "package", "version", "status", "options"], map(_row, entries))
+        show_table(["backend", "package", "version", "status", "options"], map(_table_row, entries))
 
 
-def _entry(plugin: Plugin) -> dict[str, Any]:
+def _plugin_json(plugin: Plugin) -> dict[str, Any]:
     from json_runtime.plugin.options import describe
 
     backend, reason = plugin.backend, plugin.why_unusable()
@@ -49,7 +49,7 @@ def _entry(plugin: Plugin) -> dict[str, Any]:
     }
 
 
-def _row(entry: dict[str, Any]) -> list[str]:
+def _table_row(entry: dict[str, Any]) -> list[str]:
     ready = "ready, can be the host" if entry["host"] else "ready"
     options = (f"{name}: {o['type']} = {o['default']!r}" for name, o in entry["options"].items())
     return [
@@ -63,14 +63,13 @@ def _row(entry: dict[str, Any]) -> list[str]:
 
 @click.command("new-plugin")
 @click.argument("name")
-@click.option(
+@flags.option(
     "--kind",
     type=click.Choice(["json", "c"]),
     default="json",
-    show_default=True,
     help="Kernels in Python, from a JSON graph, or calls of a C library.",
 )
-@click.option(
+@flags.option(
     "-o",
     "--output",
     type=click.Path(path_type=Path),
@@ -81,7 +80,7 @@ def new_plugin(name: str, kind: str, output: Path | None) -> None:
     """Write an installable package with a working backend called NAME."""
     _check_name(name)
     root = output or Path(f"byoc-{name}")
-    files = {root / path: text for path, text in _files(name, kind).items()}
+    files = {root / path: text for path, text in _render_templates(name, kind).items()}
     try:
         if existing := [path for path in files if path.exists()]:
             raise OptionError(f"{existing[0]} exists already: choose another folder with -o")
@@ -95,7 +94,7 @@ def new_plugin(name: str, kind: str, output: Path | None) -> None:
 
 
 def _check_name(name: str) -> None:
-    """It becomes a part of names in Python, in C and on PyPI."""
+    """Check that a backend's name is free, and is valid in Python, in C and on PyPI."""
     from byoc import registry
 
     if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name):
@@ -108,8 +107,8 @@ def _check_name(name: str) -> None:
         raise OptionError(f"the name {name!r} is taken by {registry.DISTRIBUTION}")
 
 
-def _files(name: str, kind: str) -> dict[Path, str]:
-    """A file that is among both the common templates and the kind's is the two, joined."""
+def _render_templates(name: str, kind: str) -> dict[Path, str]:
+    """Fill in a scaffold's templates, by path. A common one and the kind's are joined."""
     names = {"name": name, "Name": "".join(word.capitalize() for word in name.split("_"))}
     files: dict[Path, str] = {}
     for folder in (_TEMPLATES / "common", _TEMPLATES / kind):

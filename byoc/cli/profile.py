@@ -12,11 +12,11 @@ from rich.filesize import decimal
 
 import byoc
 from byoc.cli import flags
-from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
+from byoc.cli.terminal import show, show_json, show_section, show_table, show_warnings, working
 from byoc.support.wording import tally
 
 if TYPE_CHECKING:
-    from byoc.tools.profile.result import Profile, RegionTime, StepTime
+    from byoc.tools.profile.attribution import Profile, RegionTime, StepTime
 
 Timed = TypeVar("Timed", "RegionTime", "StepTime")
 
@@ -25,20 +25,15 @@ Timed = TypeVar("Timed", "RegionTime", "StepTime")
 @click.argument("model", type=flags.FILE)
 @flags.run_flags
 @flags.keep_open
-@click.option(
-    "--runs", type=click.IntRange(min=1), default=20, show_default=True, help="How many to time."
-)
-@click.option(
+@flags.option("--runs", type=click.IntRange(min=1), default=20, help="How many to time.")
+@flags.option(
     "--top",
     type=click.IntRange(min=0),
     default=15,
-    show_default=True,
     help="How many regions and kernels to list, the slowest first. With 0, all in running order.",
 )
-@click.option("--trace", type=flags.FILE, help="Save a run here, as JSON that Perfetto opens.")
+@flags.option("--trace", type=flags.FILE, help="Save a run here, as JSON that Perfetto opens.")
 @flags.build_flags
-@flags.as_json
-@flags.verbose
 def profile(model: Path, top: int, trace: Path | None, as_json: bool, **options: Any) -> None:
     """Show where MODEL's time goes: by region and kernel, in copies and in hooks."""
     flags.refuse_overwriting("trace")
@@ -58,18 +53,17 @@ def _show_profile(result: Profile, top: int) -> None:
     kernels = [step for step in result.steps if step.kind == "kernel"]
     timing = [">ms", ">%", ">GFLOP/s"]
     rows: list[tuple[object, ...]] = [
-        (r.symbol, *_timing(r, total), _milliseconds(r.host_seconds), tally(r.ops))
+        (r.symbol, *_time_cells(r, total), _milliseconds(r.host_seconds), tally(r.ops))
         for r in _slowest(result.regions, top)
     ]
     show_table(["region", *timing, ">ms on host", "ops"], rows)
-    _show_rest(result.regions, top, "regions")
-    show("")
-    rows = [(k.label, *_timing(k, total), k.count, tally(k.ops)) for k in _slowest(kernels, top)]
-    show_table(["kernel of", *timing, ">calls", "ops"], rows)
-    _show_rest(kernels, top, "kernels")
-    if overheads := list(_overhead_rows(result.steps, total)):
-        show("")
-        show_table(["copy or hook", "device", ">ms", ">%", ">calls", ">bytes"], overheads)
+    _show_unlisted(result.regions, top, "regions")
+    slowest = _slowest(kernels, top)
+    rows = [(k.label, *_time_cells(k, total), k.count, tally(k.ops)) for k in slowest]
+    show_section(["kernel of", *timing, ">calls", "ops"], rows)
+    _show_unlisted(kernels, top, "kernels")
+    overheads = _overhead_rows(result.steps, total)
+    show_section(["copy or hook", "device", ">ms", ">%", ">calls", ">bytes"], overheads)
     inputs = ", ".join(f"{name} {type_}" for name, type_ in result.inputs.items())
     show(f"\nInputs: {inputs or 'none'}.")
     show(
@@ -83,7 +77,7 @@ def _slowest(items: Sequence[Timed], top: int) -> Sequence[Timed]:
     return sorted(items, key=lambda item: -item.seconds)[:top] if top else items
 
 
-def _show_rest(items: Sequence[Timed], top: int, kind: str) -> None:
+def _show_unlisted(items: Sequence[Timed], top: int, kind: str) -> None:
     if top and (rest := _slowest(items, len(items))[top:]):
         seconds = sum(item.seconds for item in rest)
         show(f"... and {len(rest)} more {kind}, which take {_milliseconds(seconds)} ms.")
@@ -100,7 +94,7 @@ def _overhead_rows(steps: Sequence[StepTime], total: float) -> Iterator[tuple[ob
         yield *where, _milliseconds(seconds), _percent(seconds, total), *amounts
 
 
-def _timing(item: RegionTime | StepTime, total: float) -> tuple[str, str, str]:
+def _time_cells(item: RegionTime | StepTime, total: float) -> tuple[str, str, str]:
     rate = "" if item.gflops is None else f"{item.gflops:.1f}"
     return _milliseconds(item.seconds), _percent(item.seconds, total), rate
 

@@ -1,7 +1,7 @@
 """`byoc run`."""
 
-import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from click.core import ParameterSource
 
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
-from byoc.running.arrays import read_arrays, seeded_arrays, write_arrays
-from byoc.running.loading import LoadOptions
+from byoc.running.inputs import LoadOptions, read_arrays, seeded_arrays, write_arrays
+from byoc.support.timing import time_call
 from core_ir.types import Array, TensorType
 from json_runtime import Artifact
 from json_runtime.format.artifact import read_artifact
@@ -23,11 +23,9 @@ _VALUES_SHOWN = 6
 
 @click.command()
 @click.argument("model", type=flags.FILE, metavar="MODEL_OR_ARTIFACT")
-@click.option("-o", "--output", type=flags.FILE, help="Save the outputs here, as an .npz file.")
+@flags.option("-o", "--output", type=flags.FILE, help="Save the outputs here, as an .npz file.")
 @flags.run_flags
 @flags.build_flags
-@flags.as_json
-@flags.verbose
 def run(
     model: Path,
     inputs: Path | None,
@@ -43,14 +41,12 @@ def run(
     The inputs' shapes fix the sizes that --shape leaves open. Any that are still open are 1.
     """
     flags.refuse_overwriting("output")
-    loading = LoadOptions.of(threads, devices, simulate)
+    load_options = LoadOptions.of(threads, devices, simulate)
     feeds = None if inputs is None else read_arrays(inputs)
-    artifact = _artifact(model, feeds or {}, options)
-    with loading.load(artifact) as loaded:
-        feeds = _seeded(loaded.inputs) if feeds is None else feeds
-        start = time.perf_counter()
-        arrays = loaded.run(feeds)
-        seconds = time.perf_counter() - start
+    artifact = _read_or_build(model, feeds or {}, options)
+    with load_options.load(artifact) as loaded:
+        feeds = _seeded_inputs(loaded.inputs) if feeds is None else feeds
+        arrays, seconds = time_call(partial(loaded.run, feeds))
     results = {spec.name: array for spec, array in zip(loaded.outputs, arrays, strict=True)}
     if output is not None:
         write_arrays(output, results)
@@ -66,7 +62,7 @@ def run(
     show(f"\nThe run on {inputs or 'seeded inputs'} took {seconds * 1e3:.2f} ms.")
 
 
-def _artifact(model: Path, feeds: dict[str, Array], options: dict[str, Any]) -> Artifact:
+def _read_or_build(model: Path, feeds: dict[str, Array], options: dict[str, Any]) -> Artifact:
     if model.suffix == ".byoc" or _is_zip(model):
         _refuse_build_flags(options)
         return read_artifact(model)
@@ -84,7 +80,7 @@ def _artifact(model: Path, feeds: dict[str, Array], options: dict[str, Any]) -> 
 
 
 def _is_zip(path: Path) -> bool:
-    """By its start, so that a truncated artifact is still taken for one."""
+    """Whether a file starts as a zip does, so that a truncated artifact is still taken for one."""
     try:
         with path.open("rb") as file:
             return file.read(4) == b"PK\3\4"
@@ -100,8 +96,8 @@ def _refuse_build_flags(options: dict[str, Any]) -> None:
             raise click.UsageError(f"{flag.opts[-1]} is for a model: an artifact is built already")
 
 
-def _seeded(inputs: Sequence[Input]) -> dict[str, Array]:
-    """Open sizes are 1."""
+def _seeded_inputs(inputs: Sequence[Input]) -> dict[str, Array]:
+    """Make seeded arrays for the inputs that have no default, with open sizes of 1."""
     ones = SizeResolver(
         dict.fromkeys(symbols_in(size for spec in inputs for size in spec.shape), 1)
     )

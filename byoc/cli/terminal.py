@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 
 
 def printable(text: object) -> str:
-    """A name from a model must not be able to move the cursor or change a colour."""
+    """Escape control characters, so that a model's names cannot move the cursor or set colours."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup, so names stay text."""
+    """Make a console that reads no markup, so that names stay text."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPED_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
@@ -43,7 +43,7 @@ def show_json(data: object) -> None:
 
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """A header that starts with ">" is that of a column of numbers."""
+    """Print a table. A header that starts with ">" is that of a column of numbers."""
     columns = [
         Column(h.lstrip(">"), justify="right" if h[0] == ">" else "left", overflow="fold")
         for h in headers
@@ -57,18 +57,33 @@ def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     click.echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
+def show_section(
+    headers: Iterable[str],
+    rows: Iterable[Iterable[object]],
+    most: int | None = None,
+    rest: str = "",
+) -> None:
+    """Print a blank line and a table, if it has rows. `rest` ends the note on any beyond `most`."""
+    rows = list(rows)
+    if shown := rows[:most]:
+        show("")
+        show_table(headers, shown)
+    if count := len(rows) - len(shown):
+        show(f"... and {count} more{rest}.")
+
+
 def show_warnings(messages: Iterable[str]) -> None:
     for message in messages:
-        _complain("warning", "bold yellow", message)
+        _show_on_stderr("warning", "bold yellow", message)
 
 
 def show_error(error: Exception) -> None:
     if error.__cause__ is not None:
         log.info("%s", "".join(traceback.format_exception(error.__cause__)).rstrip())
-    _complain("error", "bold red", str(error))
+    _show_on_stderr("error", "bold red", str(error))
 
 
-def _complain(label: str, style: str, message: str) -> None:
+def _show_on_stderr(label: str, style: str, message: str) -> None:
     text = Text.assemble((f"{label}: ", style), printable(message))
     console(stderr=True).print(text, soft_wrap=True)
 
@@ -82,7 +97,7 @@ def working(title: str) -> Iterator[None]:
 
 @contextmanager
 def _progress_bar(title: str) -> Iterator[None]:
-    """Shown on a terminal alone, and gone when the work is done."""
+    """Show a progress bar while the work lasts, if standard error is a terminal."""
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False)
     bar = Progress(
         *columns,

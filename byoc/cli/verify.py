@@ -12,43 +12,40 @@ import click
 
 import byoc
 from byoc.cli import flags
-from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
+from byoc.cli.terminal import show, show_json, show_section, show_table, show_warnings, working
+from byoc.running.comparison import Verdict, worst
 
 if TYPE_CHECKING:
-    from byoc.tools.verify.result import Finding, Verdict, Verification
+    from byoc.tools.verify import Finding, Verification
 
 
 @click.command()
 @click.argument("model", type=flags.FILE)
 @flags.run_flags
 @flags.keep_open
-@click.option("--seed", type=click.IntRange(min=0), default=0, help="For other seeded values.")
-@click.option(
+@flags.option("--seed", type=click.IntRange(min=0), default=0, help="For other seeded values.")
+@flags.option(
     "--reference",
     type=click.Choice(["auto", "onnxruntime", "evaluator"]),
     default="auto",
     help="What to compare with. auto is onnxruntime where that can run the model.",
 )
-@click.option(
+@flags.option(
     "-o",
     "--reproducers",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=flags.FOLDER,
     default="reproducers",
-    show_default=True,
     metavar="DIR",
     help="Each fault gets a new folder in here, with a model, its inputs and a test.",
 )
-@click.option(
+@flags.option(
     "--timeout",
     type=float,
     default=300,
-    show_default=True,
     metavar="SECONDS",
     help="A build and run that takes longer is a hang.",
 )
 @flags.build_flags
-@flags.as_json
-@flags.verbose
 def verify(model: Path, as_json: bool, **options: Any) -> None:
     """Check MODEL's results against a reference, and narrow a fault down to its node."""
     with working(f"Verifying {model.name}"):
@@ -64,11 +61,10 @@ def verify(model: Path, as_json: bool, **options: Any) -> None:
 def _show_verification(result: Verification) -> None:
     numbers = [">error", ">tolerance"]
     show_table(["target", "regions", *numbers], _target_rows(result))
-    show("")
-    rows = ((name, v.status, *_numbers(v)) for name, v in result.outputs.items())
-    show_table(["output", "is", *numbers], rows)
+    rows = ((name, v.status, *_error_cells(v)) for name, v in result.outputs.items())
+    show_section(["output", "is", *numbers], rows)
     for finding in result.findings:
-        show(f"\n{finding}{_way_to_reproduce(finding)}")
+        show(f"\n{finding}{_reproducer_hint(finding)}")
     verdicts = [*result.outputs.values(), *(region.verdict for region in result.regions)]
     if any(verdict.status == "rounding" for verdict in verdicts):
         show("\nWhere it says rounding, the reference moves as much when its floats are nudged.")
@@ -78,22 +74,24 @@ def _show_verification(result: Verification) -> None:
 
 
 def _target_rows(result: Verification) -> Iterator[tuple[str, ...]]:
-    from byoc.tools.verify.result import worst
-
     by_target: dict[str, list[Verdict]] = defaultdict(list)
     for region in result.regions:
         by_target[region.target].append(region.verdict)
     for target, verdicts in by_target.items():
         counts = Counter(verdict.status for verdict in verdicts)
         largest = worst(verdicts)
-        yield target, ", ".join(f"{n} {status}" for status, n in counts.items()), *_numbers(largest)
+        yield (
+            target,
+            ", ".join(f"{n} {status}" for status, n in counts.items()),
+            *_error_cells(largest),
+        )
 
 
-def _numbers(verdict: Verdict) -> list[str]:
+def _error_cells(verdict: Verdict) -> list[str]:
     return ["" if x is None else f"{x:.1e}" for x in (verdict.error, verdict.tolerance)]
 
 
-def _way_to_reproduce(finding: Finding) -> str:
+def _reproducer_hint(finding: Finding) -> str:
     if finding.reproducer is None:
         return ""
     doubt = "" if finding.reproduces else ", though its model did not fail when it was read back"

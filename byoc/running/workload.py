@@ -11,7 +11,7 @@ import numpy as np
 
 from byoc.building.build import Build
 from byoc.frontend.source import Source
-from byoc.running.arrays import Inputs, arrays_of, seeded_arrays
+from byoc.running.inputs import Inputs, arrays_of, seeded_arrays
 from byoc.support import arguments
 from core_ir.dim import Symbol, as_symbol, evaluate, symbols
 from core_ir.graph import IF, WHILE, Function, IRModule, Node, Value
@@ -22,7 +22,7 @@ from json_runtime.format.records import tensor_fields
 from json_runtime.format.sizes import sizes_of_inputs
 
 _OPEN_BATCH, _OPEN_LENGTH = 2, 32
-_KEEPING_VALUES = frozenset(
+_VALUE_PRESERVING_OPS = frozenset(
     {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose"}
     | {"Tile", "Unsqueeze", "Gather"}
 )
@@ -42,39 +42,39 @@ class Workload:
     def of(
         cls, model: Source, build: Build, inputs: Inputs | None, keep_open: bool, seed: int = 0
     ) -> Workload:
-        """Unless `keep_open`, the inputs' shapes fix the sizes that the build leaves open."""
+        """Import a model and get its inputs. Unless `keep_open`, their shapes fix open sizes."""
         arguments.flag("keep_open", keep_open)
         arguments.integer("seed", seed, least=0)
         if inputs is None:
             module = build.imported(model)
-            inputs = _seeded(module, seed)
+            inputs = _seeded_inputs(module, seed)
             if keep_open or not module.main.sizes:
-                return cls.fed(module, inputs)
+                return cls.with_inputs(module, inputs)
         arrays = arrays_of(inputs)
         build = build if keep_open else build.fitted_to(dict(_shapes_of(arrays)))
-        return cls.fed(build.imported(model), arrays)
+        return cls.with_inputs(build.imported(model), arrays)
 
     @classmethod
-    def fed(cls, module: IRModule, inputs: Mapping[str, Any]) -> Workload:
+    def with_inputs(cls, module: IRModule, inputs: Mapping[str, Any]) -> Workload:
         defaults = {name: default.data for name, default in module.defaults.items()}
-        arrays = InputBinder(_inputs_of(module), defaults)(inputs)
+        arrays = InputBinder(_input_specs(module), defaults)(inputs)
         feeds = {param.name: x for param, x in zip(module.main.params, arrays, strict=True)}
         return cls(module, feeds, sizes_of(module, feeds))
 
     def simplified(self, build: Build) -> IRModule:
-        """What `build.read` would give."""
+        """Simplify the imported model, to give what `build.read` would."""
         return build.simplified(build.pass_manager.step("import", lambda: self.module))
 
     @property
-    def types(self) -> dict[str, TensorType]:
-        """Of the inputs that have no default."""
+    def input_types(self) -> dict[str, TensorType]:
+        """Give the types of the inputs that have no default."""
         fed = (name for name in self.feeds if name not in self.module.defaults)
         return {name: TensorType.of(self.feeds[name]) for name in fed}
 
 
 def sizes_of(module: IRModule, feeds: Mapping[str, Array]) -> dict[Symbol, int]:
-    """The values that feeds give to a model's open sizes."""
-    return sizes_of_inputs(_inputs_of(module), [feeds[p.name].shape for p in module.main.params])
+    """Give the values that feeds set for a model's open sizes."""
+    return sizes_of_inputs(_input_specs(module), [feeds[p.name].shape for p in module.main.params])
 
 
 def _shapes_of(inputs: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -83,14 +83,14 @@ def _shapes_of(inputs: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...]
             yield name, np.shape(array)
 
 
-def _inputs_of(module: IRModule) -> list[Input]:
+def _input_specs(module: IRModule) -> list[Input]:
     return [
         Input(*tensor_fields(p.type), p.name, p.name if p.name in module.defaults else None)
         for p in module.main.params
     ]
 
 
-def _seeded(module: IRModule, seed: int) -> dict[str, Array]:
+def _seeded_inputs(module: IRModule, seed: int) -> dict[str, Array]:
     params = [param for param in module.main.params if param.name not in module.defaults]
     sizes = dict.fromkeys(symbols(*(dim for p in params for dim in p.shape)), _OPEN_LENGTH)
     sizes |= {size: _OPEN_BATCH for p in params if p.shape[1:] and (size := as_symbol(p.shape[0]))}
@@ -102,7 +102,7 @@ def _seeded(module: IRModule, seed: int) -> dict[str, Array]:
 
 
 def _extents_indexed(main: Function, param: Value, sizes: Mapping[Symbol, int]) -> Iterator[int]:
-    """Those of the axes that the values of an input index, such as a vocabulary's."""
+    """Yield the extents of the axes that an input's values index, such as a vocabulary's."""
     pending = [(main, param)] if param.dtype.is_integer else []
     while pending:
         function, value = pending.pop()
@@ -110,13 +110,13 @@ def _extents_indexed(main: Function, param: Value, sizes: Mapping[Symbol, int]) 
             if node.op in ("Gather", "GatherElements") and node.operands[1] is value:
                 extent = node.operands[0].shape[node.attrs.get("axis", 0)]
                 yield evaluate(extent, dict.fromkeys(symbols(extent), 1) | dict(sizes))
-            elif node.op in _KEEPING_VALUES and node.operands[0] is value:
+            elif node.op in _VALUE_PRESERVING_OPS and node.operands[0] is value:
                 pending.append((function, node.output))
             elif node.op in (IF, WHILE):
-                pending += _inside(node, value)
+                pending += _body_params(node, value)
 
 
-def _inside(control: Node, value: Value) -> Iterator[tuple[Function, Value]]:
+def _body_params(control: Node, value: Value) -> Iterator[tuple[Function, Value]]:
     for body in control.bodies:
         passed = zip(body.params, control.operands[1:], strict=True)
         yield from ((body, param) for param, operand in passed if operand is value)

@@ -1,1 +1,1 @@
-"""Choosing a placement by measurement, and replaying the plan that comes of it."""
+"""Choosing a placement by measurement."""

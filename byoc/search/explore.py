@@ -1,7 +1,5 @@
 """Timing pieces on every target, and finding the cheapest cover of the model by them."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +10,7 @@ from byoc.placement.plan import Part
 from byoc.placement.targets import TargetSet
 from byoc.search.measurer import Measurer
 from byoc.search.pieces import Edge, Piece, Pieces, cheapest_cover, union
-from byoc.search.trial import Cost, Dropped, Entry, Trial
+from byoc.search.timing import Cost, Dropped, Entry, Trial
 from core_ir.types import HOST
 
 TIE = 1.03
@@ -27,18 +25,21 @@ _WARM_BYTES = 256 << 10
 
 
 class Explorer:
-    """A piece is timed as a model of its own. So its cost holds all that a cut around it costs:
-    copies to and from a device, changes of layout, lost fusion and the call."""
+    """Times pieces of a model on each target, and finds the cheapest covers by them.
+
+    A piece is timed as a model of its own. So its cost holds all that a cut around it costs:
+    copies to and from a device, changes of layout, lost fusion and the call.
+    """
 
     def __init__(
         self,
         pieces: Pieces,
         target_set: TargetSet,
-        bench: Measurer,
+        measurer: Measurer,
         targets: Sequence[str],
         weights: int,
     ) -> None:
-        self._pieces, self._target_set, self._bench = pieces, target_set, bench
+        self._pieces, self._target_set, self._measurer = pieces, target_set, measurer
         self._host = target_set.host.name
         self._targets = list(dict.fromkeys([self._host, *targets]))
         self._cold_bytes = _cold_bytes(weights)
@@ -53,25 +54,25 @@ class Explorer:
     def best_covers(
         self, regions: Iterable[tuple[Piece, str]], budget: float
     ) -> dict[str, dict[str, str]]:
-        """By name, the targets of the nodes that could be timed. `regions` are worth a try.
+        """Time pieces and `regions` within the budget, and give each best cover's node targets.
 
         A call costs more alone than among others, so a second cover counts calls as free.
         """
         pieces, self._deadline = self._pieces, time.monotonic() + budget
         self._small = [*pieces.groups, *pieces.matches(self._target_set), *pieces.units]
         self._time_everywhere(self._small, "Timing matches")
-        runs = self._joined(fine := self._cover(self._less_calls()))
+        runs = self._merged_neighbours(fine := self._cover(self._inner_edges()))
         self._time_everywhere(blocks := pieces.blocks(), "Timing blocks")
-        runs += self._joined(self._cover(e for e in self._edges() if e.piece in blocks))
+        runs += self._merged_neighbours(self._cover(e for e in self._edges() if e.piece in blocks))
         self._time([*runs, *regions], "Timing runs")
         # Neighbours on one target will be one region, with no cut between them.
         for _ in range(_ROUNDS):
-            self._time(self._joined(self._cover(self._edges())), "Timing runs")
+            self._time(self._merged_neighbours(self._cover(self._edges())), "Timing runs")
         cheapest = self._cover(self._edges())
         return {"mixed": self._targets_of(cheapest), "mixed finely": self._targets_of(fine)}
 
     def parts(self, targets: Mapping[str, str]) -> Iterator[Part]:
-        """Small pieces that each have one target in this placement, with all that they cost."""
+        """Yield a placement as a plan's parts: small pieces of one target, with their times."""
 
         def fits(edge: Edge) -> bool:
             used = {targets[name] for name in self._pieces.names(edge.piece)}
@@ -96,8 +97,8 @@ class Explorer:
             for (piece, target), cost in self._costs.items()
         ]
 
-    def _less_calls(self) -> list[Edge]:
-        """What pieces may cost within a run. A target's cheapest piece tells what a call costs."""
+    def _inner_edges(self) -> list[Edge]:
+        """List the pieces' costs less that of a call, which a target's cheapest piece tells."""
         edges = self._edges()
         calls: dict[str, float] = {}
         for edge in edges:
@@ -108,7 +109,7 @@ class Explorer:
         spare = [Edge(unit, "", _UNTIMED) for unit in self._pieces.units]
         return cheapest_cover(self._pieces.whole, [*edges, *spare]) or []
 
-    def _joined(self, cover: list[Edge]) -> list[tuple[Piece, str]]:
+    def _merged_neighbours(self, cover: list[Edge]) -> list[tuple[Piece, str]]:
         runs = groupby(cover, lambda edge: edge.target)
         return [(union(edge.piece for edge in run), target) for target, run in runs if target]
 
@@ -116,18 +117,22 @@ class Explorer:
         self._time([(piece, target) for piece in pieces for target in self._targets], doing)
 
     def _time(self, candidates: Iterable[tuple[Piece, str]], doing: str) -> None:
-        """The whole model on one target is left to the final check."""
-        is_hopeless = self._judge()
+        """Time the pieces that are new. The whole model on one target is left to the end."""
+        is_hopeless = self._pruner()
         wanted: dict[Piece, list[str]] = {}
         for piece, target in candidates:
-            if piece and not self._pieces.is_all(piece) and (piece, target) not in self._tried:
+            if (
+                piece
+                and not self._pieces.is_whole_model(piece)
+                and (piece, target) not in self._tried
+            ):
                 self._tried.add((piece, target))
                 if is_hopeless(piece, target):
                     self.pruned += 1
                 elif target in self._targets:
                     wanted.setdefault(piece, []).append(target)
         trials = [self._trial(piece, targets) for piece, targets in wanted.items()]
-        results = self._bench.outcomes(trials, doing, self._deadline)
+        results = self._measurer.outcomes(trials, doing, self._deadline)
         for (piece, targets), outcomes in zip(wanted.items(), results, strict=True):
             for target, outcome in zip(targets, outcomes, strict=True):
                 match outcome:
@@ -139,16 +144,16 @@ class Explorer:
                     case None:
                         self.untimed += 1
 
-    def _judge(self) -> Callable[[Piece, str], bool]:
-        """A device's small pieces are mostly copies, and say little about its large ones."""
-        edges, inner = self._edges(), self._less_calls()
+    def _pruner(self) -> Callable[[Piece, str], bool]:
+        """Make a test for hopeless pieces. It spares a device's, whose small ones are copies."""
+        edges, inner = self._edges(), self._inner_edges()
 
         def is_hopeless(piece: Piece, target: str) -> bool:
             if target == self._host or self._target_set.backends[target].device != HOST:
                 return False
             own = cheapest_cover(piece, (edge for edge in inner if edge.target == target))
             best = cheapest_cover(piece, edges)
-            return bool(own and best and _total(own) > _HOPELESS * _total(best))
+            return bool(own and best and _total_cost(own) > _HOPELESS * _total_cost(best))
 
         return is_hopeless
 
@@ -158,9 +163,7 @@ class Explorer:
 
     def _entry(self, piece: Piece, target: str) -> Entry:
         target_set = self._target_set
-        excluded = {
-            o.node for name, origins in target_set.exclusions if name == target for o in origins
-        }
+        excluded = {o.node for name, some in target_set.exclusions if name == target for o in some}
         targets = {
             name: target_set.pins.get(name, self._host if name in excluded else target)
             for name in self._pieces.names(piece)
@@ -172,10 +175,10 @@ def milliseconds(cost: Cost) -> float:
     return float(f"{cost.seconds * 1e3:.4g}")
 
 
-def _total(cover: list[Edge]) -> float:
+def _total_cost(cover: list[Edge]) -> float:
     return sum(edge.cost for edge in cover)
 
 
 def _cold_bytes(weights: int) -> int:
-    """A power of two, so that models of about one size share their measurements."""
+    """Size the cache flush before a run: a power of two, so that like models share times."""
     return 0 if weights <= _WARM_BYTES else min(1 << (weights - 1).bit_length(), _COLDEST_BYTES)

@@ -27,7 +27,7 @@ WIDTH = 64
 
 
 class Pieces:
-    """A position is a node of `main`, in an order that keeps chains together.
+    """Proposes pieces of a model: sets of the nodes of `main`, in an order that keeps chains.
 
     A plan knows nodes by their ONNX names, so a piece holds all the nodes that share one, or none.
     Control flow, and what has a size that only a run can tell, is in no piece.
@@ -41,17 +41,17 @@ class Pieces:
         self._position = {node: i for i, node in enumerate(self._nodes)}
         self._unit_of = _units(self._nodes)
         opaque = (n for n in self._nodes if n.op in EXECUTOR_OPS or not {*n.sizes} <= {*sizes})
-        self.held = union(self._unit(self._position[node]) for node in opaque)
-        self.whole: Piece = (1 << len(self._nodes)) - 1 & ~self.held
-        self.units = self._distinct(map(self._unit, members(self.whole)))
+        self.untimeable = union(self._unit_at(self._position[node]) for node in opaque)
+        self.whole: Piece = (1 << len(self._nodes)) - 1 & ~self.untimeable
+        self.units = self._distinct(map(self._unit_at, members(self.whole)))
         """The smallest pieces."""
         self.groups = self._fused_groups()
 
-    def is_all(self, piece: Piece) -> bool:
-        return piece == self.whole and not self.held
+    def is_whole_model(self, piece: Piece) -> bool:
+        return piece == self.whole and not self.untimeable
 
     def names(self, piece: Piece) -> list[str]:
-        return list(dict.fromkeys(name for i in members(piece) for name in _names(self._nodes[i])))
+        return list(dict.fromkeys(n for i in members(piece) for n in _onnx_names(self._nodes[i])))
 
     def model(self, piece: Piece) -> IRModule:
         return model_of([self._nodes[i] for i in members(piece)], self._main)
@@ -60,15 +60,15 @@ class Pieces:
         return union(self._unit_of.get(origin.node, 0) for origin in origins) & self.whole
 
     def matches(self, target_set: TargetSet) -> list[Piece]:
-        """What each target's rules take when it is the only one."""
-        offers = (
+        """List the pieces that each target's rules take when it is the only one."""
+        matchers = (
             offer_whole_then_in_parts(self._module, [t], target_set)[1] for t in target_set.targets
         )
-        found = (claim.match.nodes for offer in offers for claim in offer.claims.values())
+        found = (claim.match.nodes for matcher in matchers for claim in matcher.claims.values())
         return self._distinct(self.of(o for n in nodes for o in n.origins) for nodes in found)
 
     def blocks(self) -> list[Piece]:
-        """The runs of groups between the narrowest cuts: residual blocks, a layer's two halves."""
+        """List the runs of groups between the narrowest cuts, such as residual blocks."""
         ends = [group.bit_length() for group in self.groups]
         crossing = self._values_crossing()
         widths = [crossing[end] for end in accumulate(ends[:-1], max)]
@@ -81,7 +81,7 @@ class Pieces:
         return self._distinct(union(self.groups[start:stop]) for start, stop in bounds)
 
     def _fused_groups(self) -> list[Piece]:
-        """Each unit with the chain of light ops that alone read it, as a host would fuse them."""
+        """Group each unit with the chain of light ops that alone read it, as a host fuses them."""
         groups: list[Piece] = []
         for unit in self.units:
             nodes = [self._nodes[i] for i in members(unit)]
@@ -94,10 +94,10 @@ class Pieces:
     def _readers(self, piece: Piece) -> Piece:
         values = (value for i in members(piece) for value in self._nodes[i].outputs)
         readers = (node for value in values for node in self._main.readers.get(value, ()))
-        return union(self._unit(self._position[node]) for node in readers) & ~piece
+        return union(self._unit_at(self._position[node]) for node in readers) & ~piece
 
     def _values_crossing(self) -> list[int]:
-        """For each position, how many values are computed before it and read from it on."""
+        """Count, for each position, the values that are computed before it and still live."""
         changes = [0] * (len(self._nodes) + 1)
         for value, producer in self._main.producers.items():
             if readers := self._main.readers.get(value):
@@ -105,7 +105,7 @@ class Pieces:
                 changes[max(self._position[reader] for reader in readers) + 1] -= 1
         return list(accumulate(changes))
 
-    def _unit(self, position: int) -> Piece:
+    def _unit_at(self, position: int) -> Piece:
         origins = self._nodes[position].origins
         return self._unit_of[origins[0].node] if origins else 1 << position
 
@@ -118,15 +118,15 @@ def union(pieces: Iterable[Piece]) -> Piece:
 
 
 def _units(nodes: list[Node]) -> dict[str, Piece]:
-    """For each ONNX name, all the nodes that are tied to it by names that they share."""
+    """Map each ONNX name to all the nodes that are tied to it by names that they share."""
     units: dict[str, Piece] = {}
     for position, node in enumerate(nodes):
-        unit = union([1 << position, *(units.get(name, 0) for name in _names(node))])
-        units.update((name, unit) for i in members(unit) for name in _names(nodes[i]))
+        unit = union([1 << position, *(units.get(name, 0) for name in _onnx_names(node))])
+        units.update((name, unit) for i in members(unit) for name in _onnx_names(nodes[i]))
     return units
 
 
-def _names(node: Node) -> Iterator[str]:
+def _onnx_names(node: Node) -> Iterator[str]:
     functions = (inner for body in node.bodies for inner in body.with_bodies())
     origins = (*node.origins, *(origin for function in functions for origin in function.origins))
     return (origin.node for origin in origins)
@@ -134,6 +134,8 @@ def _names(node: Node) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Edge:
+    """A piece on a target with its cost: an edge of the shortest-path problem."""
+
     piece: Piece
     target: str
     cost: float
@@ -157,7 +159,7 @@ def first_of(piece: Piece) -> int:
 
 
 def cheapest_cover(whole: Piece, edges: Iterable[Edge], width: int = WIDTH) -> list[Edge] | None:
-    """The edges of the cover, by their first positions, or None if there is none.
+    """Find the cheapest disjoint edges that cover `whole`, in order, or None if none do.
 
     A state is what is left to cover, and the next edge must cover the first position of that. So
     each cover is one path, and states are settled in order. Pieces without gaps give one state at
@@ -170,7 +172,7 @@ def cheapest_cover(whole: Piece, edges: Iterable[Edge], width: int = WIDTH) -> l
     states: dict[int, dict[Piece, _Path]] = defaultdict(dict)
     states[first_of(whole)][whole] = _Path(0.0)
     for position in members(whole):
-        for left, path in _followed(states.pop(position, {}), width).items():
+        for left, path in _beam(states.pop(position, {}), width).items():
             for edge in starting[position]:
                 if not edge.piece & ~left:
                     rest, cost = left & ~edge.piece, path.cost + edge.cost
@@ -178,18 +180,18 @@ def cheapest_cover(whole: Piece, edges: Iterable[Edge], width: int = WIDTH) -> l
                     if rest not in known or cost < known[rest].cost:
                         known[rest] = _Path(cost, edge, path)
     end = states[first_of(0)].get(0)
-    return None if end is None else list(_backwards(end))[::-1]
+    return None if end is None else list(_edges_backwards(end))[::-1]
 
 
-def _followed(paths: dict[Piece, _Path], width: int) -> dict[Piece, _Path]:
-    """The cheapest, and the one with most left: single positions can always finish that."""
+def _beam(paths: dict[Piece, _Path], width: int) -> dict[Piece, _Path]:
+    """Keep the cheapest paths, and the one with most left, which single positions can finish."""
     if len(paths) <= width:
         return paths
     cheapest = heapq.nsmallest(width, paths, key=lambda left: paths[left].cost)
     return {left: paths[left] for left in (*cheapest, max(paths))}
 
 
-def _backwards(path: _Path) -> Iterator[Edge]:
+def _edges_backwards(path: _Path) -> Iterator[Edge]:
     while path.last and path.before:
         yield path.last
         path = path.before

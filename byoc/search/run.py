@@ -15,14 +15,13 @@ from byoc.placement.partition import Partitioned
 from byoc.placement.plan import Finalist, Part, SearchOutcome, SearchSummary
 from byoc.placement.replay import PartitionInput, node_names, targets_in
 from byoc.placement.targets import Assignment, TargetSet
-from byoc.running.arrays import Inputs, arrays_of
-from byoc.running.loading import LoadOptions
+from byoc.running.inputs import Inputs, LoadOptions, arrays_of
 from byoc.running.workload import Workload
 from byoc.search.explore import TIE, Explorer, milliseconds
 from byoc.search.measurer import Measurer
 from byoc.search.pieces import Pieces
 from byoc.search.settings import Search
-from byoc.search.trial import Cost, Dropped, Entry, Setup, Trial
+from byoc.search.timing import Cost, Dropped, Entry, Setup, Trial
 from byoc.support.wording import and_more
 from core_ir.dim import Symbol
 from core_ir.errors import InputError, OptionError, UnsupportedError
@@ -36,103 +35,104 @@ _SETTLING_ROUNDS = 8
 _TIE_WHEN_BUSY = 1.15
 _CLOSE = 2
 """One that is this many times slower than the best is not run again beside a newcomer."""
-HOW_TO_GIVE_INPUTS = "byoc.Search(inputs=...) or --strategy search:inputs=FILE.npz"
+_HOW_TO_GIVE_INPUTS = "byoc.Search(inputs=...) or --strategy search:inputs=FILE.npz"
 
 
-def find_plan(partition_input: PartitionInput, search: Search) -> SearchResult:
+def find_plan(model: PartitionInput, search: Search) -> SearchResult:
     """Time candidate placements of a model, and return the plan of the fastest."""
-    start, target_set, module = time.monotonic(), partition_input.target_set, partition_input.module
-    greedy = partition_input.place(None)  # raises what any build would
-    feeds, sizes = sample_of(module, search.inputs)
+    start, target_set, module = time.monotonic(), model.target_set, model.module
+    greedy = model.place(None)  # raises what any build would
+    feeds, sizes = _timing_inputs(module, search.inputs)
     setup = Setup(
         targets=tuple(candidate.target for candidate in target_set.targets),
         host=target_set.host.target,
         fallback=target_set.fallback.target if target_set.fallback else None,
         pins=target_set.pins,
         exclusions=target_set.exclusions,
-        executor="auto" if partition_input.executor == "debug" else partition_input.executor,
-        loading=_checked(LoadOptions.of(search.threads, search.devices), target_set),
+        executor="auto" if model.executor == "debug" else model.executor,
+        load_options=_checked_load_options(search, target_set),
         sizes=sizes,
         cache=is_enabled(),
     )
     pieces = Pieces(module, sizes)
-    with closing(Measurer(setup, target_set, search, partition_input.strict)) as bench:
-        finals = EndToEndComparison(partition_input, bench, feeds)
+    with closing(Measurer(setup, target_set, search, model.strict)) as measurer:
+        comparison = EndToEndComparison(model, measurer, feeds)
         names = node_names(module)
         for target in dict.fromkeys(c.name for c in (target_set.host, *target_set.targets)):
-            finals.add(_alone(target), dict.fromkeys(names, target))
-        finals.add("greedy", targets_in(greedy, target_set))
-        best = finals.race(finals.placements)
+            comparison.add(_single_target_name(target), dict.fromkeys(names, target))
+        comparison.add("greedy", targets_in(greedy, target_set))
+        best = comparison.compare(comparison.placements)
         weights = sum(constant.data.nbytes for constant in module.constants.values())
-        explorer = Explorer(pieces, target_set, bench, _present(target_set, finals), weights)
-        if _present(target_set, finals):
-            regions = [r for p in finals.placements for r in p.partitioned.module.regions]
+        available = _available_targets(target_set, comparison)
+        explorer = Explorer(pieces, target_set, measurer, available, weights)
+        if available:
+            regions = [r for p in comparison.placements for r in p.partitioned.module.regions]
             large = [(pieces.of(region.origins), str(region.target)) for region in regions]
             base, covers = best.targets if best else {}, explorer.best_covers(large, search.budget)
-            if mixed := [p for name, c in covers.items() if (p := finals.add(name, base | c))]:
-                best = finals.challenge(mixed)
+            if mixed := [p for name, c in covers.items() if (p := comparison.add(name, base | c))]:
+                best = comparison.compare_with_best(mixed)
     if best is None:
-        _give_up(finals, greedy, target_set, has_inputs=bool(feeds))
-    verdict = SearchOutcome(
-        bench.machine[0], search.threads or bench.machine[1], best.name, finals.finalists()
-    )
+        _give_up(comparison, greedy, target_set, has_inputs=bool(feeds))
+    processor, cores = measurer.machine
+    verdict = SearchOutcome(processor, search.threads or cores, best.name, comparison.finalists())
     summary = SearchSummary(
         verdict=verdict,
         seconds=round(time.monotonic() - start, 2),
-        measured=bench.measured,
-        cached=bench.cached,
+        measured=measurer.measured,
+        cached=measurer.cached,
         pruned=explorer.pruned,
-        notes=tuple(_notes(search, pieces, finals)),
+        notes=tuple(_notes(search, pieces, comparison)),
     )
-    plan = partition_input.plan(_parts(best, explorer), verdict)
-    return plan, summary, tuple(_warnings(best, finals, explorer, bench))
+    plan = model.plan(_plan_parts(best, explorer), verdict)
+    return plan, summary, tuple(_warnings(best, comparison, explorer, measurer))
 
 
 def _give_up(
-    finals: EndToEndComparison, greedy: Partitioned, target_set: TargetSet, has_inputs: bool
+    comparison: EndToEndComparison, greedy: Partitioned, target_set: TargetSet, has_inputs: bool
 ) -> NoReturn:
-    """A codegen that failed in the worker is made to fail here, where the build can recover."""
-    if any(why.kind == "uncompiled" for why in finals.dropped.values()):
+    """Raise why no placement ran. A worker's failed codegen is rerun here, for recovery."""
+    if any(why.kind == "uncompiled" for why in comparison.dropped.values()):
         for name, regions in by_target(greedy.module, target_set).items():
             checked_codegen(target_set.backends[name], regions)
-    reasons = "".join(f"\n  {name}: {why.reason}" for name, why in finals.dropped.items())
-    hint = "" if has_inputs else f"\nIf it needs real inputs, use {HOW_TO_GIVE_INPUTS}"
+    reasons = "".join(f"\n  {name}: {why.reason}" for name, why in comparison.dropped.items())
+    hint = "" if has_inputs else f"\nIf it needs real inputs, use {_HOW_TO_GIVE_INPUTS}"
     raise UnsupportedError(f"the search could run no placement of the model:{reasons}{hint}")
 
 
-def _checked(loading: LoadOptions, target_set: TargetSet) -> LoadOptions:
-    """Or a device with a wrong option would seem to be absent."""
+def _checked_load_options(search: Search, target_set: TargetSet) -> LoadOptions:
+    """Check the devices' options, or a device with a wrong one would seem to be absent."""
+    load_options = LoadOptions.of(search.threads, search.devices)
     present = {backend.device for backend in target_set.backends.values()} - {HOST}
-    for name, options in loading.devices.items():
+    for name, options in load_options.devices.items():
         if name not in present:
             raise OptionError(f"there are options for the device {name!r}, which no target has")
         fill(DEVICES.find(name, None).Options, options, f"the device {name!r}")
-    return loading
+    return load_options
 
 
-def _alone(target: str) -> str:
+def _single_target_name(target: str) -> str:
     return f"{target} alone"
 
 
-def _present(target_set: TargetSet, finals: EndToEndComparison) -> list[str]:
-    """The targets that can be timed or estimated."""
-    absent = {name for name, why in finals.dropped.items() if why.kind == "absent"}
-    return [target.name for target in target_set.targets if _alone(target.name) not in absent]
+def _available_targets(target_set: TargetSet, comparison: EndToEndComparison) -> list[str]:
+    """List the targets that can be timed or estimated."""
+    absent = {name for name, why in comparison.dropped.items() if why.kind == "absent"}
+    return [c.name for c in target_set.targets if _single_target_name(c.name) not in absent]
 
 
-def _parts(best: Placement, explorer: Explorer) -> list[Part]:
+def _plan_parts(best: Placement, explorer: Explorer) -> list[Part]:
     parts = list(explorer.parts(best.targets))
     listed = {name for part in parts for name in part.nodes}
     rest = {name: target for name, target in best.targets.items() if name not in listed}
     return [*parts, Part(nodes=rest)] if rest else parts
 
 
-def _notes(search: Search, pieces: Pieces, finals: EndToEndComparison) -> Iterator[str]:
-    """What limits the meaning of the times."""
-    for name, why in finals.dropped.items():
+def _notes(search: Search, pieces: Pieces, comparison: EndToEndComparison) -> Iterator[str]:
+    """Yield what limits the meaning of the times."""
+    for name, why in comparison.dropped.items():
         if why.kind == "declined":
             yield f"{name} is not possible: {why.reason}"
-    if finals.was_busy:
+    if comparison.was_busy:
         yield (
             "the machine was busy, so a close result may be wrong. To time again when it is idle,"
             " use --no-cache or cache=False"
@@ -140,7 +140,7 @@ def _notes(search: Search, pieces: Pieces, finals: EndToEndComparison) -> Iterat
     if pieces.sizes:
         sizes = ", ".join(f"{size.text}={value}" for size, value in pieces.sizes.items())
         yield f"sizes stay open, and were timed at {sizes}"
-    if held := pieces.names(pieces.held):
+    if held := pieces.names(pieces.untimeable):
         inputs = "made-up inputs" if search.inputs is None else "the given inputs"
         yield (
             "control flow, and nodes whose sizes depend on data, were timed only within whole"
@@ -149,9 +149,9 @@ def _notes(search: Search, pieces: Pieces, finals: EndToEndComparison) -> Iterat
 
 
 def _warnings(
-    best: Placement, finals: EndToEndComparison, explorer: Explorer, bench: Measurer
+    best: Placement, comparison: EndToEndComparison, explorer: Explorer, measurer: Measurer
 ) -> Iterator[str]:
-    for name, why in finals.dropped.items():
+    for name, why in comparison.dropped.items():
         if why.kind != "declined":
             yield f"the search dropped the placement {name!r}: {why.reason}"
     failures = list(explorer.failures.items())
@@ -165,10 +165,10 @@ def _warnings(
             f"the search's budget ran out with {explorer.untimed} candidates not timed. With the"
             " cache on, another search goes on from there"
         )
-    if finals.costs[best].is_estimate:
+    if comparison.costs[best].is_estimate:
         yield "the search's choice rests on estimates, for hardware that is not here"
-    if bench.store.problem:
-        yield bench.store.problem
+    if measurer.store.problem:
+        yield measurer.store.problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,26 +180,28 @@ class Placement:
 
 
 class EndToEndComparison:
+    """Collects placements of the whole model, and times them against each other."""
+
     def __init__(
-        self, partition_input: PartitionInput, bench: Measurer, feeds: Mapping[str, Array] | None
+        self, model: PartitionInput, measurer: Measurer, feeds: Mapping[str, Array] | None
     ) -> None:
-        self._partition_input, self._target_set = partition_input, partition_input.target_set
-        self._bench, self._feeds = bench, feeds
-        self._names = node_names(partition_input.module)
+        self._model, self._target_set = model, model.target_set
+        self._measurer, self._feeds = measurer, feeds
+        self._names = node_names(model.module)
         self.placements: list[Placement] = []
         self.costs: dict[Placement, Cost] = {}
         self.dropped: dict[str, Dropped] = {}
         """By the placement's name."""
 
     def add(self, name: str, targets: Mapping[str, str]) -> Placement | None:
-        """Nodes that are left out go to the host. None if it is impossible, or is not new."""
+        """Add a placement, unless it is impossible or not new. Nodes left out go to the host."""
         host = self._target_set.host.name
         for _ in range(_SETTLING_ROUNDS):
             targets = {node: targets.get(node, host) for node in self._names}
             if any(targets == other.targets for other in self.placements):
                 return None
             try:
-                partitioned = self._partition_input.place(Assignment(targets))
+                partitioned = self._model.place(Assignment(targets))
             except (OptionError, UnsupportedError) as error:
                 self.dropped[name] = Dropped("declined", " ".join(str(error).split()))
                 return None
@@ -210,11 +212,11 @@ class EndToEndComparison:
         self.dropped[name] = Dropped("declined", "its backends do not settle on what they take")
         return None
 
-    def race(self, placements: Sequence[Placement]) -> Placement | None:
-        """Time them by turns. Of those that tie with the quickest, the simplest wins."""
+    def compare(self, placements: Sequence[Placement]) -> Placement | None:
+        """Time placements by turns, and return the simplest of those that tie with the fastest."""
         entries = tuple(Entry(placement.targets) for placement in placements)
-        trial = Trial(self._partition_input.module, entries, is_whole=True, feeds=self._feeds)
-        (outcomes,) = self._bench.outcomes([trial], "Timing whole models")
+        trial = Trial(self._model.module, entries, is_whole=True, feeds=self._feeds)
+        (outcomes,) = self._measurer.outcomes([trial], "Timing whole models")
         times = {}
         for placement, outcome in zip(placements, outcomes, strict=True):
             self.costs.pop(placement, None)
@@ -226,23 +228,23 @@ class EndToEndComparison:
         tied = [p for p, seconds in times.items() if seconds <= tie * min(times.values())]
         return min(tied, key=self._complexity, default=None)
 
-    def challenge(self, newcomers: Sequence[Placement]) -> Placement | None:
-        return self.race([*self._close(), *newcomers])
+    def compare_with_best(self, newcomers: Sequence[Placement]) -> Placement | None:
+        return self.compare([*self._contenders(), *newcomers])
 
     @property
     def was_busy(self) -> bool:
         """Whether a placement that could have won had to wait for a core."""
-        return any(self.costs[placement].is_disturbed for placement in self._close())
+        return any(self.costs[placement].is_disturbed for placement in self._contenders())
 
     def finalists(self) -> tuple[Finalist, ...]:
-        """The quickest first."""
+        """List the placements that were timed, the fastest first."""
         ranked = sorted(self.costs.items(), key=lambda item: item[1].seconds)
         return tuple(
             Finalist(p.name, len(p.partitioned.module.regions), milliseconds(c), c.is_estimate)
             for p, c in ranked
         )
 
-    def _close(self) -> list[Placement]:
+    def _contenders(self) -> list[Placement]:
         limit = _CLOSE * min((cost.seconds for cost in self.costs.values()), default=0)
         return [placement for placement, cost in self.costs.items() if cost.seconds <= limit]
 
@@ -251,21 +253,21 @@ class EndToEndComparison:
         return len(others), len(placement.partitioned.module.regions)
 
 
-def sample_of(
+def _timing_inputs(
     module: IRModule, inputs: Inputs | None
 ) -> tuple[dict[str, Array] | None, Mapping[Symbol, int]]:
-    """The checked inputs, or None if values are to be made up, and what they make of each size."""
+    """Check the inputs to time on, None for synthetic ones, and give the sizes that they set."""
     params = module.main.params
     if inputs is None:
         if unsized := next((param for param in params if not param.type.is_static), None):
             raise OptionError(
                 f"a search must know what sizes to time, and the input {unsized.name!r} is"
                 f" {unsized.type}. Fix its sizes with shapes= or --shape, or keep them open and"
-                f" give typical inputs with {HOW_TO_GIVE_INPUTS}"
+                f" give typical inputs with {_HOW_TO_GIVE_INPUTS}"
             )
         return None, {}
     try:
-        work = Workload.fed(module, arrays_of(inputs))
+        work = Workload.with_inputs(module, arrays_of(inputs))
     except InputError as error:
         raise InputError(f"the inputs for the search do not fit: {error}") from None
     return work.feeds, work.sizes

@@ -3,8 +3,7 @@
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from byoc.running.arrays import Inputs
-from byoc.running.loading import Devices, LoadOptions
+from byoc.running.inputs import Devices, Inputs, LoadOptions
 from byoc.support import arguments
 from byoc.target import parse_options
 from core_ir.errors import OptionError
@@ -13,7 +12,7 @@ from json_runtime.plugin.options import fill
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """Pass one as `strategy=`. The strategy "search" is one with these defaults."""
+    """The options of a search, to pass as `strategy=`. "search" is one with these defaults."""
 
     budget: float = 120.0
     """The seconds that timing pieces of the model may take. Whole models are always timed."""
@@ -40,7 +39,7 @@ class Search:
 
 
 @dataclass(frozen=True)
-class _Spelled:
+class _TextOptions:
     budget: float = Search.budget
     timeout: float = Search.timeout
     threads: int | None = None
@@ -56,4 +55,4 @@ def search_of(strategy: object) -> Search | None:
     if not isinstance(strategy, str) or strategy.partition(":")[0] != "search":
         raise OptionError(f"there is no strategy {strategy!r}: choose 'greedy' or 'search'")
     name, options = parse_options("strategy", strategy)
-    return Search(**vars(fill(_Spelled, options, f"strategy {name!r}")))
+    return Search(**vars(fill(_TextOptions, options, f"strategy {name!r}")))

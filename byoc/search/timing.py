@@ -1,15 +1,13 @@
-"""The tasks of a search's worker: timing a trial's entries by turns, and naming the hardware."""
-
-from __future__ import annotations
+"""A trial, which is a model with placements to compare, and how a worker times it."""
 
 import math
 import platform
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from time import perf_counter
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -17,11 +15,12 @@ from byoc.building.build import Build
 from byoc.building.generation import CodegenError
 from byoc.placement.outline import model_of
 from byoc.placement.partition import Partitioned, with_origins
-from byoc.placement.targets import Assignment, TargetSet
-from byoc.running.loading import Devices
-from byoc.search.trial import Cost, Dropped, Entry, Outcome, Setup, Trial
+from byoc.placement.targets import Assignment, Exclusions, TargetSet
+from byoc.running.inputs import Devices, LoadOptions
 from byoc.support import progress
-from core_ir.dim import evaluate
+from byoc.support.timing import time_call
+from byoc.target import Target
+from core_ir.dim import Symbol, evaluate
 from core_ir.errors import ByocError, OptionError, PluginError, RunError, UnsupportedError
 from core_ir.graph import IF, WHILE, Function, IRModule
 from core_ir.types import HOST, Array
@@ -42,15 +41,74 @@ _MOST_WAITING = 0.2
 _CPU_NAMES = ("model name", "CPU implementer", "CPU part")
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What all the trials of one search share."""
+
+    targets: tuple[Target, ...]
+    host: Target
+    fallback: Target | None
+    pins: Mapping[str, str]
+    exclusions: Exclusions
+    executor: str
+    load_options: LoadOptions
+    sizes: Mapping[Symbol, int]
+    """The values at which symbolic sizes are timed."""
+    cache: bool
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One placement to time in a trial."""
+
+    targets: Mapping[str, str]
+    """By the name of the ONNX node."""
+    needs: str | None = None
+    """A target that must take something, or the entry is not worth timing."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model and placements of it, timed by turns so that a disturbance hits them alike."""
+
+    module: IRModule
+    entries: tuple[Entry, ...]
+    is_whole: bool = False
+    feeds: Mapping[str, Array] | None = None
+    cold_bytes: int = 0
+    """Read before each run, in place of the weights that the rest of the model would read."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    is_estimate: bool = False
+    is_disturbed: bool = False
+    """Even its quickest run had to wait for a core."""
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """Why an entry has no time."""
+
+    kind: Literal["declined", "absent", "uncompiled", "failed"]
+    """The target took nothing, its hardware is not there, its codegen raised, or something else
+    went wrong."""
+    reason: str = ""
+
+
+Outcome: TypeAlias = Cost | Dropped
+
+
 def run_trial(
     setup: Setup, trial: Trial, wanted: Collection[int], announce: Callable[[int], None]
 ) -> dict[int, Outcome]:
     """Time the entries at these positions. `announce` hears of each before any of its code runs."""
     outcomes: dict[int, Outcome] = {}
-    racers: dict[int, CandidateTimer] = {}
+    timers: dict[int, CandidateTimer] = {}
 
     @contextmanager
-    def turn_of(position: int) -> Iterator[None]:
+    def attributed_to(position: int) -> Iterator[None]:
         announce(position)
         try:
             with progress.listening(lambda *_: announce(position)):
@@ -64,27 +122,27 @@ def run_trial(
             outcomes[position] = Dropped("failed", reason)
 
     for position in wanted:
-        with turn_of(position):
-            racers[position] = CandidateTimer(setup)
-            racers[position].prepare(trial, trial.entries[position])
+        with attributed_to(position):
+            timers[position] = CandidateTimer(setup)
+            timers[position].prepare(trial, trial.entries[position])
     allowance = _WHOLE_SECONDS if trial.is_whole else _PIECE_SECONDS
     for done in range(_MOST_ROUNDS):
-        running = {at: racer for at, racer in racers.items() if at not in outcomes}
-        best = min((racer.seconds for racer in running.values()), default=0.0)
+        running = {at: timer for at, timer in timers.items() if at not in outcomes}
+        best = min((timer.seconds for timer in running.values()), default=0.0)
         running = {
-            at: racer
-            for at, racer in running.items()
-            if racer.spent < allowance or racer.seconds <= _HOPELESS * best
+            at: timer
+            for at, timer in running.items()
+            if timer.spent < allowance or timer.seconds <= _HOPELESS * best
         }
-        if done >= _FEWEST_ROUNDS and sum(r.spent - allowance for r in running.values()) >= 0:
+        if done >= _FEWEST_ROUNDS and sum(t.spent - allowance for t in running.values()) >= 0:
             break
-        for position, racer in running.items():
-            with turn_of(position):
-                racer.take_turn(trial.cold_bytes, allowance)
-    for position, racer in racers.items():
-        with turn_of(position):
-            racer.close()
-    return {at: r.cost for at, r in racers.items()} | outcomes
+        for position, timer in running.items():
+            with attributed_to(position):
+                timer.take_turn(trial.cold_bytes, allowance)
+    for position, timer in timers.items():
+        with attributed_to(position):
+            timer.close()
+    return {at: timer.cost for at, timer in timers.items()} | outcomes
 
 
 class DroppedError(Exception):
@@ -93,7 +151,7 @@ class DroppedError(Exception):
 
 
 class CandidateTimer:
-    """It runs one model or, if some regions can only be estimated, one for each of the others."""
+    """Builds and times one entry: as one model or, if some regions are estimated, the others."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -113,6 +171,7 @@ class CandidateTimer:
         return Cost(self.seconds, self._estimate is not None, is_disturbed)
 
     def prepare(self, trial: Trial, entry: Entry) -> None:
+        """Build, load and warm up an entry, or raise why it is dropped."""
         build = self._build(trial.module, entry.targets)
         try:
             partitioned = build.partition(trial.module)
@@ -122,16 +181,15 @@ class CandidateTimer:
         used = dict.fromkeys(str(region.target) for region in regions)
         if entry.needs and entry.needs not in used:
             raise DroppedError(Dropped("declined"))
-        if absent := {name: why for name in used if (why := self._why_absent(build, name))}:
+        if absent := {name: why for name in used if (why := self._why_no_device(build, name))}:
             self._estimate_in_part(partitioned, build, absent, "; ".join(absent.values()))
             return
         artifact = build.finish(partitioned)
         try:
             model = self._load(artifact)
         except ByocError as error:  # hardware that shares the host's memory has no device to ask
-            on_host = (
-                r for r in regions if build.target_set.backends[str(r.target)].device == HOST
-            )
+            backends = build.target_set.backends
+            on_host = (r for r in regions if backends[str(r.target)].device == HOST)
             if not (able := {str(r.target) for r in on_host if _estimate(build, r) is not None}):
                 raise
             self._estimate_in_part(partitioned, build, able, str(error))
@@ -139,28 +197,24 @@ class CandidateTimer:
             self._warm_up(model, trial.module, trial.feeds)
 
     def take_turn(self, cold_bytes: int, allowance: float) -> None:
-        """Two runs: the first may be slowed by the threads that a rival left spinning."""
+        """Time two runs: the first may be slowed by the threads that a rival left spinning."""
         for _ in range(2):
-            began = perf_counter()
             waited = _seconds_waited()
-            self._cool(cold_bytes)
-            start = perf_counter()
-            for model, feeds in self._runs:
-                model.run(feeds)
-            end = perf_counter()
-            if end - start < self._fastest:
-                self._fastest, self._waited = end - start, _seconds_waited() - waited
-            self.spent += end - began
-            if end - start > allowance:
+            _, flushing = time_call(lambda: self._flush_caches(cold_bytes))
+            _, seconds = time_call(lambda: [model.run(feeds) for model, feeds in self._runs])
+            if seconds < self._fastest:
+                self._fastest, self._waited = seconds, _seconds_waited() - waited
+            self.spent += flushing + seconds
+            if seconds > allowance:
                 break
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _cool(self, cold_bytes: int) -> None:
-        """In a real run, the weights come from memory, and the inputs were written just now."""
+    def _flush_caches(self, cold_bytes: int) -> None:
+        """Evict the weights and touch the inputs, as the rest of a real model would have."""
         if cold_bytes:
-            _ballast(cold_bytes)[::_CACHE_LINE].max()
+            _eviction_buffer(cold_bytes)[::_CACHE_LINE].max()
             for _, feeds in self._runs:
                 for array in feeds.values():
                     np.count_nonzero(array.reshape(-1).view(np.uint8))
@@ -174,22 +228,23 @@ class CandidateTimer:
         return Build(target_set, executor=setup.executor, strict=True, cache=setup.cache)
 
     def _load(self, artifact: Artifact) -> Model:
-        return self._cleanup.enter_context(self._setup.loading.narrowed_to(artifact).load(artifact))
+        options = self._setup.load_options.narrowed_to(artifact)
+        return self._cleanup.enter_context(options.load(artifact))
 
     def _warm_up(self, model: Model, module: IRModule, given: Mapping[str, Array] | None) -> None:
         try:
-            model.run(feeds := _made_up(module, self._setup, 1) if given is None else given)
+            model.run(feeds := _dummy_inputs(module, self._setup, 1) if given is None else given)
         except RunError:
             if given is not None:
                 raise
-            model.run(feeds := _made_up(module, self._setup, 0))
+            model.run(feeds := _dummy_inputs(module, self._setup, 0))
         self._runs.append((model, feeds))
 
-    def _why_absent(self, build: Build, target: str) -> str | None:
+    def _why_no_device(self, build: Build, target: str) -> str | None:
         if (name := build.target_set.backends[target].device) == HOST:
             return None
         try:
-            hardware_of(name, self._setup.loading.devices)
+            hardware_of(name, self._setup.load_options.devices)
         except Exception as error:
             return f"the device {name!r} does not start ({error})"
         return None
@@ -197,6 +252,7 @@ class CandidateTimer:
     def _estimate_in_part(
         self, partitioned: Partitioned, build: Build, absent: Collection[str], why: str
     ) -> None:
+        """Estimate the regions of the `absent` targets, and load each of the others alone."""
         if any(node.op in (IF, WHILE) or node.sizes for node in partitioned.module.main.nodes):
             reason = f"{why}, and estimates need fixed sizes and no control flow"
             raise DroppedError(Dropped("absent", reason))
@@ -205,9 +261,8 @@ class CandidateTimer:
             if region.target not in absent:
                 module = with_origins(model_of(region.nodes, region))
                 targets = {origin.node: str(region.target) for origin in module.main.origins}
-                self._warm_up(
-                    self._load(self._build(module, targets).compile(module)), module, None
-                )
+                artifact = self._build(module, targets).compile(module)
+                self._warm_up(self._load(artifact), module, None)
             elif (seconds := _estimate(build, region)) is not None:
                 self._estimate += seconds
             else:
@@ -223,8 +278,8 @@ def _estimate(build: Build, region: Function) -> float | None:
     return None if seconds is None else float(seconds)
 
 
-def _made_up(module: IRModule, setup: Setup, integer: int) -> dict[str, Array]:
-    """Floats suit roots and logarithms. Of integers, 1 suits divisors, and 0 every index."""
+def _dummy_inputs(module: IRModule, setup: Setup, integer: int) -> dict[str, Array]:
+    """Make inputs. Floats suit roots and logarithms; of integers, 1 suits divisors, 0 indices."""
     random = np.random.default_rng(0)
     feeds = {}
     for param in module.main.params:
@@ -236,12 +291,12 @@ def _made_up(module: IRModule, setup: Setup, integer: int) -> dict[str, Array]:
 
 
 @cache
-def _ballast(nbytes: int) -> Array:
+def _eviction_buffer(nbytes: int) -> Array:
     return np.ones(nbytes, np.uint8)
 
 
 def _seconds_waited() -> float:
-    """For how long this thread has been ready to run with no core, where Linux keeps count."""
+    """Read how long this thread has been ready to run with no core, where Linux keeps count."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:
@@ -249,7 +304,7 @@ def _seconds_waited() -> float:
 
 
 def machine() -> tuple[str, int]:
-    """This machine's processor, and how many of its cores a model may use."""
+    """Give this machine's processor, and how many of its cores a model may use."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -259,20 +314,20 @@ def machine() -> tuple[str, int]:
 
 
 def hardware_of(device: str, options: Devices) -> str:
-    """It starts the device, and raises whatever that does."""
+    """Start a device, and return the name of its hardware. It raises what the device does."""
     kind = DEVICES.find(device, None)
     started = kind(fill(kind.Options, options.get(device, {}), f"the device {device!r}"))
     started.release()
     return str(started.hardware)
 
 
-def survey(
+def identify_devices(
     devices: Sequence[str],
     options: Devices,
     wanted: Collection[int],
     announce: Callable[[int], None],
 ) -> dict[int, str | None]:
-    """A task for a worker: the hardware of each device, or None if it does not start."""
+    """Name the hardware of each device, or None if it does not start. A task for a worker."""
     found: dict[int, str | None] = {}
     for position in wanted:
         announce(position)

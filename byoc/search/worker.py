@@ -20,7 +20,7 @@ import cloudpickle
 
 from byoc import registry
 from byoc.cache.provenance import stamp_of
-from byoc.search.trial import Dropped
+from byoc.search.timing import Dropped
 from byoc.support.isolation import CrashError, Spawned, Tell
 from byoc.support.progress import trying
 from core_ir.errors import PluginError
@@ -40,13 +40,14 @@ def run(job: bytes, wanted: Collection[int], timeout: float) -> dict[int, Any]:
     return answers
 
 
-def dismiss() -> None:
+def stop() -> None:
     """End this process's worker now. Left alone, it ends once it has been idle for a while."""
     with _lock:
         _worker.stop()
 
 
 def _attempt(job: bytes, wanted: list[int], timeout: float) -> dict[int, Any]:
+    """Run a job once in the worker. If that dies, answer for the entry that killed it alone."""
     for _ in range(2):  # one that was idle for too long has gone
         try:
             answers = _worker.call((job, wanted), timeout)
@@ -65,7 +66,7 @@ def _attempt(job: bytes, wanted: list[int], timeout: float) -> dict[int, Any]:
 
 
 def _in_worker(request: tuple[bytes, list[int]], tell: Tell) -> dict[int, Any] | str:
-    """The answers, or why the job cannot be begun."""
+    """Run a job's task with its plugins, and return the answers or why it cannot begin."""
     job, wanted = request
     try:
         plugins, task = cast(tuple[LocalPlugins, Task], pickle.loads(job))
@@ -76,25 +77,27 @@ def _in_worker(request: tuple[bytes, list[int]], tell: Tell) -> dict[int, Any] |
         return task(wanted, tell)
 
 
-def _reset() -> None:
+def _reset_after_fork() -> None:
     global _lock, _worker
     _lock, _worker = threading.Lock(), Spawned(_in_worker)
 
 
 _lock, _worker = threading.Lock(), Spawned(_in_worker)
-os.register_at_fork(after_in_child=_reset)
+os.register_at_fork(after_in_child=_reset_after_fork)
 atexit.register(lambda: _worker.stop())
 
 
 @dataclass(frozen=True)
 class LocalPlugins:
+    """The plugins that only this process knows, such as a notebook's, pickled for a worker."""
+
     data: bytes
     digest: str
     """Of that, and of the files from which the worker will import what it leaves out."""
 
     @classmethod
     def of(cls, backend_names: Iterable[str]) -> LocalPlugins:
-        """These backends, if they are registered, and every runtime and device that is."""
+        """Pickle these backends, if they are registered, and every runtime and device that is."""
         found = map(registry.find, backend_names)
         backends = [p.backend for p in found if p.backend and p.package is None]
         runtimes, devices = dict(RUNTIMES.registered), dict(DEVICES.registered)
@@ -111,7 +114,7 @@ class LocalPlugins:
         return cls(data, hashlib.sha256(data + repr(stamps).encode()).hexdigest())
 
     def register(self) -> ExitStack:
-        """They stay registered until the result is closed."""
+        """Register the plugins in this process, until the result is closed."""
         backends, runtimes, devices = pickle.loads(self.data)
         undo = ExitStack()
         for backend in backends:
@@ -130,12 +133,12 @@ def _modules_of(classes: Iterable[type]) -> set[ModuleType]:
 
 
 def _goes_by_value(module: ModuleType) -> bool:
-    """Whether it was loaded from a file that is not on the path, and cloudpickle must be told."""
+    """Whether cloudpickle must be told to copy a module, since its file is not on the path."""
     is_told = module.__name__ in ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    return not is_told and not _is_found(module.__name__)
+    return not is_told and not _is_importable(module.__name__)
 
 
-def _is_found(module: str) -> bool:
+def _is_importable(module: str) -> bool:
     path = None
     parts = module.split(".")
     for depth in range(1, len(parts) + 1):

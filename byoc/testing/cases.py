@@ -13,8 +13,8 @@ import onnx
 from byoc.backend import EachOp, Rule
 from byoc.frontend import import_onnx
 from byoc.frontend.export import to_onnx
-from byoc.testing.graphs import sketch
-from byoc.testing.recipe import SPANS, Choices, NoCaseError, Recipe, ValueRange
+from byoc.testing.graphs import draw_graph
+from byoc.testing.recipe import VALUE_RANGES, Choices, NoCaseError, Recipe, ValueRange
 from core_ir.errors import ModelError, RunError, UnsupportedError
 from core_ir.evaluate import evaluate
 from core_ir.graph import Function, IRModule
@@ -50,7 +50,7 @@ SIZED_OPS = {
         s = Unsqueeze(x, last) y = STFT(s, step, , length)
     }""",
 }
-_SIZED_OP_SIZES = {"rows": 3, "columns": 5}
+_SIZES = {"rows": 3, "columns": 5}
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,32 +86,32 @@ class Case:
     """Two. Symbolic sizes are larger in the second."""
 
     def with_other_weights(self) -> Case | None:
-        """A model with the same graph and names, whose constants hold other values."""
+        """Make a twin with the same graph and names, whose constants hold other values."""
         twin = make_case(self.subject, self.choices, weights="other")
         is_twin = twin and twin.module.constants.keys() == self.module.constants.keys()
         return twin if is_twin and self.module.constants else None
 
     def with_open_sizes(self, skip: int) -> Case | None:
-        """The same with symbolic sizes, by the first choice of axes after `skip` that is valid."""
-        masks = deque(masks_for(self.module.main))
+        """Make the same case with symbolic sizes, by the first valid axes after `skip`."""
+        masks = deque(_axis_masks(self.module.main))
         masks.rotate(-skip)
         opened = (make_case(self.subject, {**self.choices, OPEN: mask}) for mask in masks)
         return next(filter(None, opened), None)
 
 
 def make_case(subject: Subject, choices: Choices, weights: str = "") -> Case | None:
-    """The case for these choices, or None if they make none with finite results."""
-    for span in SPANS:
+    """Make the case for these choices, or None if they give none with finite results."""
+    for span in VALUE_RANGES:
         recipe = Recipe(subject.sizes, choices)
         try:
-            drawn = sketch(subject.pattern, recipe, span, weights)
+            drawn = draw_graph(subject.pattern, recipe, span, weights)
             for value in drawn.function.producers:
                 recipe.require_small(value.type)
             model = _as_onnx(drawn.function)
             mask = recipe.given(OPEN, MASKS) if OPEN in choices else 0
-            sizes = leave_open(model, mask) if mask else {}
+            sizes = _leave_open(model, mask) if mask else {}
             module = import_onnx(model)
-            runs = _runs(model, module, drawn.spans, sizes)
+            runs = _draw_runs(model, module, drawn.spans, sizes)
         except INVALID:
             return None
         if all(np.isfinite(array).all() for run in runs for array in run.expected):
@@ -120,10 +120,10 @@ def make_case(subject: Subject, choices: Choices, weights: str = "") -> Case | N
 
 
 def sized_case(subject: Subject) -> Case:
-    """The one case for an op of `SIZED_OPS`. It has no choices to shrink."""
+    """Make the one case for an op of `SIZED_OPS`. It has no choices to shrink."""
     module = import_onnx(model := _sized_model(subject.name))
-    spans = {param.name: SPANS[0] for param in module.main.params}
-    return Case(subject, {}, "", model, module, [], _runs(model, module, spans, _SIZED_OP_SIZES))
+    spans = {param.name: VALUE_RANGES[0] for param in module.main.params}
+    return Case(subject, {}, "", model, module, [], _draw_runs(model, module, spans, _SIZES))
 
 
 def _as_onnx(function: Function) -> onnx.ModelProto:
@@ -135,7 +135,7 @@ def _as_onnx(function: Function) -> onnx.ModelProto:
     return model
 
 
-def _runs(
+def _draw_runs(
     model: onnx.ModelProto,
     module: IRModule,
     spans: Mapping[str, ValueRange],
@@ -143,7 +143,7 @@ def _runs(
 ) -> list[Run]:
     larger = {name: 2 * size + 1 for name, size in sizes.items()}
     runs = []
-    for number, shapes in enumerate(shapes_at(model, each) for each in (sizes, larger)):
+    for number, shapes in enumerate(_input_shapes_at(model, each) for each in (sizes, larger)):
         types = {
             param.name: TensorType(param.dtype, shapes.get(param.name, ()))
             for param in module.main.params
@@ -153,14 +153,14 @@ def _runs(
     return runs
 
 
-def masks_for(function: Function) -> list[int]:
-    """The first axis, the last, all of them, and then each of the others."""
+def _axis_masks(function: Function) -> list[int]:
+    """List the sets of axes to leave open: the first, the last, all, and then each other."""
     bits = [1 << axis for axis in range(function.params[0].rank)]
     return list(dict.fromkeys([bits[0], bits[-1], sum(bits), *bits])) if bits else []
 
 
-def leave_open(model: onnx.ModelProto, mask: int) -> dict[str, int]:
-    """Name those axes, and the ones that go with them in other inputs. Returns their sizes."""
+def _leave_open(model: onnx.ModelProto, mask: int) -> dict[str, int]:
+    """Make the masked axes symbolic, in all inputs that have them, and return their sizes."""
     shapes = [tensor.type.tensor_type.shape.dim for tensor in model.graph.input]
     first = [dim.dim_value for dim in shapes[0]]
     names = {axis: f"n{axis}" for axis in range(len(first)) if mask >> axis & 1}
@@ -179,7 +179,9 @@ def leave_open(model: onnx.ModelProto, mask: int) -> dict[str, int]:
     return {name: first[axis] for axis, name in names.items()}
 
 
-def shapes_at(model: onnx.ModelProto, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+def _input_shapes_at(
+    model: onnx.ModelProto, sizes: Mapping[str, int]
+) -> dict[str, tuple[int, ...]]:
     return {
         tensor.name: tuple(
             sizes.get(dim.dim_param, dim.dim_value) for dim in tensor.type.tensor_type.shape.dim

@@ -1,7 +1,5 @@
 """The checks of a backend, and of its device, on one case. Each raises its first fault."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 import tempfile
@@ -14,17 +12,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from byoc.backend import Rule
+from byoc.backend import Rule, tolerance_of
 from byoc.building.build import BuiltArtifact
 from byoc.driver import partition_and_build
-from byoc.running.arrays import read_arrays, write_arrays
-from byoc.running.comparison import difference
+from byoc.running.comparison import compare
+from byoc.running.inputs import read_arrays, write_arrays
 from byoc.support.isolation import CrashError, Forked
 from byoc.target import Target
 from byoc.testing.cases import Case, Run, Subject
-from byoc.testing.watch import INJECTED, Watch
+from byoc.testing.monitor import INJECTED, DeviceMonitor
 from core_ir.errors import ByocError
-from core_ir.types import Array
+from core_ir.types import Array, DType
 from json_runtime import Model, load
 from json_runtime.device import DeviceTensor
 from json_runtime.plugin.devices import LoadedDevice, run_activated
@@ -35,6 +33,9 @@ from json_runtime.system.allocation import POISON
 
 FAILS_TO_BUILD = "fails to build"
 
+_LEAST_SCALE = 0.25
+"""The step of a case's values. A case may have one element, such as Gelu(-5), which a right kernel
+computes as a difference of numbers that large. `verify` measures such rounding instead."""
 _THREADS = 4
 _RUNS_PER_THREAD = 8
 _FRESH_PROCESS_SECONDS = 300
@@ -70,27 +71,27 @@ class CaseRunner:
 
     @property
     def device_flags(self) -> list[str]:
-        """`device_options`, for `byoc run`."""
+        """Spell `device_options` as flags of `byoc run`."""
         options = ",".join(f"{name}={value}" for name, value in self.device_options.items())
         return ["--device", f"{self.device}:{options}"] if options else []
 
-    def outputs(self, case: Case) -> None:
-        """Results are right, in a second run too, and inputs stay as they were."""
+    def check_outputs(self, case: Case) -> None:
+        """Check that results are right, in a second run too, and that inputs stay as they were."""
         with self.loaded(self.build(case)) as model:
             for run in case.runs:
-                self.compare(case, run, self.run(model, run))
+                self.verify(case, run, self.run(model, run))
 
-    def two_models(self, case: Case) -> None:
-        """Two models that differ in their weights alone do not disturb each other."""
+    def check_two_models(self, case: Case) -> None:
+        """Check that two models which differ in their weights alone do not disturb each other."""
         if (twin := case.with_other_weights()) is None:
             return
         what = "gives a wrong result while a model with other weights is loaded"
         with self.loaded(self.build(twin)) as first, self.loaded(self.build(case)) as second:
             for model, mine, other in ((second, case, twin), (first, twin, case)):
-                self.compare(mine, mine.runs[0], self.run(model, mine.runs[0]), what, other)
+                self.verify(mine, mine.runs[0], self.run(model, mine.runs[0]), what, other)
 
-    def replaced_constants(self, case: Case) -> None:
-        """`load(constants=...)` equals a rebuild, unless it is refused."""
+    def check_replaced_constants(self, case: Case) -> None:
+        """Check that `load(constants=...)` equals a rebuild, unless it is refused."""
         if (twin := case.with_other_weights()) is None:
             return
         artifact, run = self.build(twin), case.runs[0]
@@ -98,26 +99,26 @@ class CaseRunner:
         if constants.keys() <= artifact.report.constants.keys() - artifact.baked:
             what = "gives a wrong result after load(constants=...) has put in these weights"
             with self.loaded(artifact, constants) as model:
-                self.compare(case, run, self.run(model, run), what, twin)
+                self.verify(case, run, self.run(model, run), what, twin)
 
-    def concurrent_runs(self, case: Case) -> None:
+    def check_concurrent_runs(self, case: Case) -> None:
         runs = case.runs * (_THREADS * _RUNS_PER_THREAD // len(case.runs))
         with self.loaded(self.build(case)) as model, ThreadPoolExecutor(_THREADS) as pool:
             results = list(pool.map(lambda run: self.run(model, run), runs))
         for run, got in zip(runs, results, strict=True):
-            self.compare(case, run, got, f"gives a wrong result on {_THREADS} threads at once")
+            self.verify(case, run, got, f"gives a wrong result on {_THREADS} threads at once")
 
-    def fresh_process(self, case: Case) -> None:
-        """The saved artifact needs nothing that only the building process has."""
+    def check_fresh_process(self, case: Case) -> None:
+        """Check that the saved artifact needs nothing that only the building process has."""
         run = case.runs[0]
         with tempfile.TemporaryDirectory() as folder:
             (artifact := self.build(case)).save(Path(folder, "model.byoc"))
             write_arrays(Path(folder, "in.npz"), run.feeds)
             paths = [str(Path(folder, name)) for name in ("model.byoc", "in.npz", "out.npz")]
             flags = self.device_flags if self._uses_device(artifact) else []
-            _byoc("run", paths[0], "-i", paths[1], "-o", paths[2], *flags)
+            _run_command("run", paths[0], "-i", paths[1], "-o", paths[2], *flags)
             got = list(read_arrays(Path(paths[2])).values())
-        self.compare(case, run, got, "gives a wrong result in a fresh process")
+        self.verify(case, run, got, "gives a wrong result in a fresh process")
 
     def build(self, case: Case) -> BuiltArtifact:
         pin = dict.fromkeys(case.on_host, self.host)
@@ -143,12 +144,17 @@ class CaseRunner:
         self,
         artifact: BuiltArtifact,
         constants: Mapping[str, Array] | None = None,
-        watch: Watch | None = None,
+        monitor: DeviceMonitor | None = None,
     ) -> Iterator[Model]:
+        """Load an artifact with its device under a monitor, and close it afterwards."""
         has_device = self._uses_device(artifact)
         devices = {self.device: self.device_options} if has_device else {}
-        watching = (watch or Watch()).over(artifact, self.device) if has_device else nullcontext()
-        with as_fault("fails to load"), watching:
+        monitoring = (
+            (monitor or DeviceMonitor()).over(artifact, self.device)
+            if has_device
+            else nullcontext()
+        )
+        with as_fault("fails to load"), monitoring:
             model = load(artifact, constants=constants, devices=devices)
         try:
             yield model
@@ -167,11 +173,11 @@ class CaseRunner:
         with as_fault("fails to run", run):
             outputs = model.run(feeds)
         for name, before in run.feeds.items():
-            if change := difference(feeds[name], before, 0, labels=("before", "after")):
+            if change := compare(feeds[name], before, 0, labels=("before", "after")).details:
                 raise FaultError("writes to its input", f"The input {name!r} {change}", run)
         return outputs
 
-    def compare(
+    def verify(
         self,
         case: Case,
         run: Run,
@@ -179,11 +185,9 @@ class CaseRunner:
         what: str = "gives a wrong result",
         twin: Case | None = None,
     ) -> None:
-        for result, actual, expected in zip(
-            case.module.main.results, got, run.expected, strict=True
-        ):
-            if wrong := difference(actual, expected, self.tolerance):
-                details = f"The output {result.name!r} {wrong}"
+        for value, mine, right in zip(case.module.main.results, got, run.expected, strict=True):
+            if wrong := self.difference(mine, right):
+                details = f"The output {value.name!r} {wrong}"
                 if twin and self.agree(got, twin.runs[0].expected):
                     details += "\n\nThat is the result for the other weights: a constant is stale."
                 elif run is not case.runs[0] and self.agree(got, case.runs[0].expected):
@@ -191,17 +195,22 @@ class CaseRunner:
                 raise FaultError(what, details, run, got, case, twin)
 
     def agree(self, got: Sequence[Array], expected: Sequence[Array]) -> bool:
-        return not any(
-            difference(*pair, self.tolerance) for pair in zip(got, expected, strict=True)
-        )
+        return not any(map(self.difference, got, expected))
+
+    def difference(self, got: Array, expected: Array) -> str:
+        """Describe how a result differs from the expected one, if by more than the tolerance."""
+        tolerance = self.tolerance if expected.dtype.kind == "f" else 0
+        if tolerance and expected.dtype == np.float16:
+            tolerance = max(tolerance, tolerance_of(DType.FLOAT16, "fp32"))
+        return compare(got, expected, tolerance, least_scale=_LEAST_SCALE).details
 
 
 Check: TypeAlias = Callable[[CaseRunner, Case], None]
 
 
-def fault_of(check: Check, bench: CaseRunner, case: Case) -> FaultError | None:
+def fault_of(check: Check, runner: CaseRunner, case: Case) -> FaultError | None:
     try:
-        check(bench, case)
+        check(runner, case)
     except FaultError as fault:
         return fault
     return None
@@ -209,13 +218,14 @@ def fault_of(check: Check, bench: CaseRunner, case: Case) -> FaultError | None:
 
 @contextmanager
 def as_fault(what: str, run: Run | None = None) -> Iterator[None]:
+    """Turn an error raised inside into a fault that says `what` the backend does."""
     try:
         yield
     except ByocError as error:
         raise FaultError(what, f"{type(error).__name__}: {error}", run) from error
 
 
-def _byoc(*arguments: str) -> None:
+def _run_command(*arguments: str) -> None:
     command = [sys.executable, "-m", "byoc.cli", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=_FRESH_PROCESS_SECONDS)
     if done.returncode:
@@ -223,10 +233,12 @@ def _byoc(*arguments: str) -> None:
         raise FaultError("fails in a fresh process", details)
 
 
-def fault_in_child(check: Check, bench: CaseRunner, case: Case) -> FaultError | None:
+def fault_in_child(check: Check, runner: CaseRunner, case: Case) -> FaultError | None:
+    """Run a check in a forked child, so that a crash in native code is one more kind of fault."""
+
     def answer(*_: object) -> tuple[bool, Any]:
-        fault = fault_of(check, bench, case)
-        return case.subject in bench.reached, fault and _packed(fault)
+        fault = fault_of(check, runner, case)
+        return case.subject in runner.reached, fault and _pack_fault(fault)
 
     try:
         with Forked[None, tuple[bool, Any]](answer) as child:
@@ -234,42 +246,39 @@ def fault_in_child(check: Check, bench: CaseRunner, case: Case) -> FaultError | 
     except CrashError as crash:
         return FaultError("crashes the process", f"It ended with: {crash}.")
     if is_reached:
-        bench.reached.add(case.subject)
-    return None if fault is None else _unpacked(case, *fault)
+        runner.reached.add(case.subject)
+    return None if fault is None else _unpack_fault(case, *fault)
 
 
-def _packed(fault: FaultError) -> tuple[object, ...]:
-    """Its cases hold a backend's rules, which do not pickle. Their `weights` tell them apart."""
+def _pack_fault(fault: FaultError) -> tuple[object, ...]:
+    """Make a fault picklable. Its cases hold rules, so their `weights` stand for them."""
     weights = [case and case.weights for case in (fault.case, fault.twin)]
     return (fault.what, fault.details, fault.run, fault.got), weights
 
 
-def _unpacked(case: Case, fields: tuple[Any, ...], weights: list[str | None]) -> FaultError:
+def _unpack_fault(case: Case, fields: tuple[Any, ...], tags: list[str | None]) -> FaultError:
     fault = FaultError(*fields)
     cases = {None: None, case.weights: case}
-    fault.case, fault.twin = (
-        cases[w] if w in cases else case.with_other_weights() for w in weights
-    )
+    fault.case, fault.twin = (cases[w] if w in cases else case.with_other_weights() for w in tags)
     return fault
 
 
-def keeps_bytes(bench: CaseRunner) -> None:
-    """The device by itself, used as the executors use it."""
-    name = bench.device
+def check_device_memory(runner: CaseRunner, _: Case) -> None:
+    """Check that the device alone stores and returns bytes, used as the executors use it."""
+    name = runner.device
     with as_fault("fails"), blaming(name, "starting", "device"):
-        kind = Watch().watched(DEVICES.find(name, None))
-        device = LoadedDevice(
-            name, kind(fill(kind.Options, bench.device_options, f"the device {name!r}"))
-        )
+        kind = DeviceMonitor().wrap(DEVICES.find(name, None))
+        options = fill(kind.Options, runner.device_options, f"the device {name!r}")
+        device = LoadedDevice(name, kind(options))
         try:
-            broken = run_activated({name: device}, lambda: next(_broken_promises(device), None))
+            broken = run_activated({name: device}, lambda: next(_memory_faults(device), None))
         finally:
             device.release()
     if broken:
         raise FaultError(broken, "")
 
 
-def _broken_promises(device: LoadedDevice) -> Iterator[str]:
+def _memory_faults(device: LoadedDevice) -> Iterator[str]:
     random = np.random.default_rng(0)
     contents = [random.integers(1, POISON, nbytes, np.uint8) for nbytes in _BLOCK_BYTES]
     blocks = [device.allocate(data.nbytes) for data in contents]
@@ -277,7 +286,7 @@ def _broken_promises(device: LoadedDevice) -> Iterator[str]:
         device.upload(block, source := data.copy())
         source[:] = POISON
     for block, data in zip(blocks, contents, strict=True):
-        if ((got := _read(device, block)) == POISON).all():
+        if ((got := _download(device, block)) == POISON).all():
             yield "reads the source of an upload after `upload` has returned"
         if not np.array_equal(got, data):
             yield "does not give back the bytes that were uploaded"
@@ -286,53 +295,55 @@ def _broken_promises(device: LoadedDevice) -> Iterator[str]:
     device.call("upload", block.address + _OFFSET, np.zeros(_OFFSET, np.uint8))
     data[2 * _OFFSET : 3 * _OFFSET] = POISON
     device.call("poison", block.address + 2 * _OFFSET, _OFFSET)
-    if not np.array_equal(_read(device, block), data):
+    if not np.array_equal(_download(device, block), data):
         yield "does not upload to, or poison, exactly the bytes at an offset in an allocation"
 
 
-def _read(device: LoadedDevice, block: DeviceTensor) -> Array:
+def _download(device: LoadedDevice, block: DeviceTensor) -> Array:
     device.download(target := np.zeros(block.nbytes, np.uint8), block)
     return target
 
 
-def endures(bench: CaseRunner, case: Case) -> None:
-    """Runs leave nothing behind. Then the first and the last call of each kind fail, in turn."""
-    artifact, watch = bench.build(case), Watch()
-    with bench.loaded(artifact, watch=watch) as model:
-        steps, held = [list(watch.steps)], []
+def check_device_failures(runner: CaseRunner, case: Case) -> None:
+    """Check that runs leak nothing, and recovery when the first or last call of a kind fails."""
+    artifact, monitor = runner.build(case), DeviceMonitor()
+    with runner.loaded(artifact, monitor=monitor) as model:
+        steps, held = [list(monitor.steps)], []
         for run in (*case.runs, case.runs[-1]):
-            bench.compare(case, run, bench.run(model, run))
-            steps.append(list(watch.steps))
-            held.append(sum(watch.blocks.values()))
+            runner.verify(case, run, runner.run(model, run))
+            steps.append(list(monitor.steps))
+            held.append(sum(monitor.blocks.values()))
     if (growth := held[-1] - held[-2]) > 0:
         raise FaultError("leaks on its device", f"Each run leaves {growth} more bytes allocated.")
     loading, to_first_result, *_ = steps
-    for position in _firsts_and_lasts(loading, 0):
-        failing = bench.loaded(artifact, watch=Watch(position))
-        with _after_failure_of(loading[: position + 1]), _failing(), failing:
+    for position in _first_and_last_of_each(loading, 0):
+        failing = runner.loaded(artifact, monitor=DeviceMonitor(position))
+        with _after_failure_of(loading[: position + 1]), _expecting_failure(), failing:
             pass
-    for position in _firsts_and_lasts(to_first_result, len(loading)):
+    for position in _first_and_last_of_each(to_first_result, len(loading)):
         with _after_failure_of(to_first_result[: position + 1]):
-            _recovers(bench, case, artifact, Watch(position))
+            _check_recovery(runner, case, artifact, DeviceMonitor(position))
 
 
-def _firsts_and_lasts(steps: list[str], start: int) -> list[int]:
+def _first_and_last_of_each(steps: list[str], start: int) -> list[int]:
     positions = range(start, len(steps))
     lasts, firsts = ({steps[i]: i for i in order} for order in (positions, positions[::-1]))
     return sorted({*firsts.values(), *lasts.values()})
 
 
-def _recovers(bench: CaseRunner, case: Case, artifact: BuiltArtifact, watch: Watch) -> None:
+def _check_recovery(
+    runner: CaseRunner, case: Case, artifact: BuiltArtifact, monitor: DeviceMonitor
+) -> None:
     first, second = case.runs
-    with bench.loaded(artifact, watch=watch) as model:
-        with _failing():
-            bench.run(model, first)
-        bench.compare(case, second, bench.run(model, second))
+    with runner.loaded(artifact, monitor=monitor) as model:
+        with _expecting_failure():
+            runner.run(model, first)
+        runner.verify(case, second, runner.run(model, second))
 
 
 @contextmanager
-def _failing() -> Iterator[None]:
-    """What the user gets must be the injected failure, and not one that followed from it."""
+def _expecting_failure() -> Iterator[None]:
+    """Require the injected failure to reach the user, and not one that followed from it."""
     try:
         yield
     except FaultError as fault:

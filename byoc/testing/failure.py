@@ -9,12 +9,12 @@ from pathlib import Path
 
 import onnx
 
-from byoc.running.arrays import write_arrays
-from byoc.running.comparison import listing
+from byoc.running.comparison import format_arrays
 from byoc.support.progress import trying
 from byoc.testing.cases import INVALID, Case, make_case
 from byoc.testing.checks import FAILS_TO_BUILD, CaseRunner, FaultError
 from byoc.testing.recipe import Choices, shrink
+from byoc.tools.reproducer import save_case
 from core_ir.evaluate import evaluate
 from core_ir.graph import MAIN, Node
 from core_ir.op import all_ops, find_op
@@ -23,10 +23,10 @@ from core_ir.text import to_text
 _MOST_HINTS = 2
 
 
-def shrunk(
+def shrink_case(
     fault_of: Callable[[Case], FaultError | None], case: Case, fault: FaultError
 ) -> tuple[Case, FaultError]:
-    """The simplest case that shrinking finds with the same kind of fault."""
+    """Find the simplest case that has the same kind of fault."""
     found = [(case, fault)]
 
     def still_fails(choices: Choices) -> Choices | None:
@@ -45,26 +45,24 @@ def shrunk(
     return found[-1]
 
 
-def describe(bench: CaseRunner, case: Case, fault: FaultError, folder: Path) -> str:
+def describe(runner: CaseRunner, case: Case, fault: FaultError, folder: Path) -> str:
     """Save the case in `folder`, and say what is wrong."""
     case = fault.case or case
     run = fault.run or case.runs[0]
     arrays = run.feeds | {name: constant.data for name, constant in case.module.constants.items()}
     sections = [
-        f"The backend {bench.target.name!r} {fault.what}. The smallest case for {case.subject}:",
+        f"The backend {runner.target.name!r} {fault.what}. The smallest case for {case.subject}:",
         textwrap.indent(_graph_text(case), "    "),
-        listing(arrays),
+        format_arrays(arrays),
         fault.details,
-        "\n".join(
-            f"That is the result {hint}." for hint in _hints(bench, case, fault)[:_MOST_HINTS]
-        ),
-        _saved(bench, case, fault, folder),
+        "\n".join(f"That is the result {hint}." for hint in _hints(runner, case, fault)),
+        _save_with_instructions(runner, case, fault, folder),
     ]
     return "\n\n".join(filter(None, sections))
 
 
 def _graph_text(case: Case) -> str:
-    """Without origins, which repeat the results' names, and without the constants' contents."""
+    """Print a case's graph, without its origins or its constants' contents."""
     main = case.module.main
     main = replace(main, nodes=tuple(replace(node, origins=()) for node in main.nodes))
     text = to_text(replace(case.module, functions={MAIN: main}), elide_constants=True)
@@ -72,8 +70,8 @@ def _graph_text(case: Case) -> str:
     return "\n".join([*types, text[text.index(f"func {MAIN}") :].rstrip()])
 
 
-def _hints(bench: CaseRunner, case: Case, fault: FaultError) -> list[str]:
-    """The common mistakes that would give exactly what the backend gave."""
+def _hints(runner: CaseRunner, case: Case, fault: FaultError) -> list[str]:
+    """List the common mistakes that would give exactly what the backend gave."""
     if fault.run is None or fault.got is None:
         return []
     hints, main = [], case.module.main
@@ -82,14 +80,15 @@ def _hints(bench: CaseRunner, case: Case, fault: FaultError) -> list[str]:
             nodes = tuple(mistaken if other is node else other for other in main.nodes)
             module = replace(case.module, functions={MAIN: replace(main, nodes=nodes)})
             try:
-                if bench.agree(fault.got, evaluate(module, fault.run.feeds)):
+                if runner.agree(fault.got, evaluate(module, fault.run.feeds)):
                     hints.append(mistake)
             except INVALID:
                 continue
-    return hints
+    return hints[:_MOST_HINTS]
 
 
 def _mistakes(node: Node) -> Iterator[tuple[str, Node]]:
+    """Yield each common mistake in computing a node, with the node that it amounts to."""
     parameters = find_op(node.op).signature.parameters
     for name, value in node.attrs.items():
         if (default := parameters[name].default) not in (value, inspect.Parameter.empty):
@@ -109,21 +108,19 @@ def _mistakes(node: Node) -> Iterator[tuple[str, Node]]:
             yield f"with the {node.op} left out", skipped
 
 
-def _saved(bench: CaseRunner, case: Case, fault: FaultError, folder: Path) -> str:
+def _save_with_instructions(runner: CaseRunner, case: Case, fault: FaultError, folder: Path) -> str:
     run = fault.run or case.runs[0]
     names = [output.name for output in case.model.graph.output]
-    onnx.save(case.model, folder / "model.onnx")
-    write_arrays(folder / "inputs.npz", run.feeds)
-    write_arrays(folder / "expected.npz", dict(zip(names, run.expected, strict=True)))
-    command = ["byoc", "run", "model.onnx", "-i", "inputs.npz", "-t", str(bench.target)]
-    command += [word for node in case.on_host for word in ("--pin", f"{node}={bench.host}")]
-    command += ["--executor", bench.executor] if bench.executor != "auto" else []
-    command += bench.device_flags
+    save_case(folder, case.model, run.feeds, dict(zip(names, run.expected, strict=True)))
+    command = ["byoc", "run", "model.onnx", "-i", "inputs.npz", "-t", str(runner.target)]
+    command += [word for node in case.on_host for word in ("--pin", f"{node}={runner.host}")]
+    command += ["--executor", runner.executor] if runner.executor != "auto" else []
+    command += runner.device_flags
     twin = ""
     if fault.twin is not None:
         onnx.save(fault.twin.model, folder / "other.onnx")
         twin = ", and the other weights as other.onnx"
     return (
         f"The case is saved as model.onnx, inputs.npz and expected.npz{twin}. To run it:\n"
-        f"    cd {shlex.quote(str(folder))}\n    {shlex.join(command)} --host {bench.host}"
+        f"    cd {shlex.quote(str(folder))}\n    {shlex.join(command)} --host {runner.host}"
     )

@@ -1,7 +1,5 @@
 """Drawing a graph around a match of a pattern: alone, or in layouts that have broken backends."""
 
-from __future__ import annotations
-
 import inspect
 import zlib
 from collections.abc import Callable, Sequence
@@ -10,7 +8,7 @@ from enum import StrEnum
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from byoc.testing.op_draft import OpDraft, Wanted
+from byoc.testing.op_draft import Constraints, OpDraft
 from byoc.testing.operands import fill_in
 from byoc.testing.recipe import DTYPE, EITHER, REPEATED, NoCaseError, Recipe, ValueRange
 from core_ir.builder import Builder
@@ -45,7 +43,7 @@ class Layout(StrEnum):
 
 
 @dataclass(frozen=True)
-class Sketch:
+class DrawnGraph:
     function: Function
     spans: dict[str, ValueRange]
     """What each input may hold."""
@@ -53,12 +51,12 @@ class Sketch:
     """The nodes that must be pinned to the host."""
 
 
-def sketch(pattern: Pattern, recipe: Recipe, span: ValueRange, weights: str = "") -> Sketch:
-    """Two sketches that differ in `weights` have other values in their constants, and only that."""
-    return _Sketcher(recipe, span, weights).sketch(pattern)
+def draw_graph(pattern: Pattern, recipe: Recipe, span: ValueRange, weights: str = "") -> DrawnGraph:
+    """Draw a graph around a match. `weights` changes its constants' values, and only that."""
+    return _LayoutDrawer(recipe, span, weights).draw_graph(pattern)
 
 
-class _Sketcher:
+class _LayoutDrawer:
     def __init__(self, recipe: Recipe, span: ValueRange, weights: str) -> None:
         self._recipe = recipe
         self._span = span
@@ -68,10 +66,10 @@ class _Sketcher:
         self._spans: dict[str, ValueRange] = {}
         self._on_host: list[str] = []
 
-    def sketch(self, pattern: Pattern) -> Sketch:
+    def draw_graph(self, pattern: Pattern) -> DrawnGraph:
         layout = self._recipe.given(LAYOUT, list(Layout))
         nodes = self._builder.nodes
-        draw_match(pattern, self._recipe, self._builder, self._leaf)
+        draw_match(pattern, self._recipe, self._builder, self._make_leaf)
         results = list(nodes[-1].outputs)
         if layout is Layout.ESCAPING:
             results += self._recipe.pick("escaping", [node.outputs for node in nodes[:-1]])
@@ -86,9 +84,9 @@ class _Sketcher:
             results += constants
         if not params or (layout is Layout.SHARED_CONSTANTS and not constants):
             raise NoCaseError
-        return Sketch(self._builder.function(MAIN, params, results), self._spans, self._on_host)
+        return DrawnGraph(self._builder.function(MAIN, params, results), self._spans, self._on_host)
 
-    def _leaf(
+    def _make_leaf(
         self, name: str, type_: TensorType, is_constant: bool, span: ValueRange | None
     ) -> Value:
         span = span or self._span
@@ -111,31 +109,32 @@ class _Sketcher:
         is_constant: bool,
         span: ValueRange | None,
     ) -> Value:
+        """Make a leaf of the second match: behind the host's `gate`, or a shared constant."""
         if is_constant and shares_constants:
             return self._leaves[name]
-        leaf = self._leaf(f"other_{name}", type_, is_constant, span)
+        leaf = self._make_leaf(f"other_{name}", type_, is_constant, span)
         if is_constant or gate is None:
             return leaf
         self._on_host.append(f"pick_{name}")
-        return self._add(f"pick_{name}", "Where", gate, leaf, self._leaves[name])
+        return self._add_node(f"pick_{name}", "Where", gate, leaf, self._leaves[name])
 
     def _always_true(self, result: Value) -> Value:
-        """A condition that has to wait for `result`, and that its rounding cannot change."""
+        """Make a condition that has to wait for `result`, and that its rounding cannot change."""
         total = result
         if result.dtype != DType.FLOAT32:
-            total = self._add("widen", "Cast", total, to=DType.FLOAT32)
+            total = self._add_node("widen", "Cast", total, to=DType.FLOAT32)
         if result.rank:
             axes = tuple(range(result.rank))
-            total = self._add("total", "ReduceSum", total, axes=axes, keepdims=False)
-        return self._add("gate", "Equal", total, total)
+            total = self._add_node("total", "ReduceSum", total, axes=axes, keepdims=False)
+        return self._add_node("gate", "Equal", total, total)
 
-    def _add(self, name: str, op: str, *inputs: Value, **attrs: object) -> Value:
+    def _add_node(self, name: str, op: str, *inputs: Value, **attrs: object) -> Value:
         self._builder.origins = (Origin(name, op),)
         return self._builder.node(op, inputs, attrs, [name]).output
 
 
 def pattern_of(op_name: str) -> Pattern:
-    """Any use of a defined op."""
+    """Make a pattern for any use of a defined op."""
     operands = []
     for name, parameter in find_op(op_name).signature.parameters.items():
         if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
@@ -148,63 +147,63 @@ def pattern_of(op_name: str) -> Pattern:
 def draw_match(pattern: Pattern, recipe: Recipe, builder: Builder, leaf: MakeLeaf) -> None:
     """Add the nodes of one match to `builder`, the root last."""
     before = len(builder.nodes)
-    _Drawing(pattern, recipe, builder, leaf).draw(pattern, Wanted())
+    _MatchDrawer(pattern, recipe, builder, leaf).draw(pattern, Constraints())
     if len(builder.nodes) == before:
         raise NoCaseError
 
 
-class _Drawing:
+class _MatchDrawer:
     def __init__(self, root: Pattern, recipe: Recipe, builder: Builder, leaf: MakeLeaf) -> None:
         self._recipe = recipe
         self._builder = builder
-        self._leaf = leaf
+        self._make_leaf = leaf
         self._drawn: dict[str | int, Value | None] = {}
         self._numbers: dict[int, int] = {}
         self._inputs: dict[tuple[TensorType, ValueRange | None], Value] = {}
         self._number(root)
 
     def _number(self, pattern: Pattern) -> None:
-        """A part's choices are named by its number, which is the same in every alternative."""
+        """Number a pattern's parts, so that their choices have one name in every alternative."""
         if id(pattern) not in self._numbers:
             self._numbers[id(pattern)] = len(self._numbers)
-            for part in _parts(pattern):
+            for part in _subpatterns(pattern):
                 self._number(part)
 
-    def draw(self, pattern: Pattern, wanted: Wanted) -> Value | None:
+    def draw(self, pattern: Pattern, wanted: Constraints) -> Value | None:
         key = getattr(pattern, "name", None) or id(pattern)
         if key not in self._drawn:
             self._drawn[key] = self._draw_anew(pattern, wanted)
         return self._drawn[key]
 
-    def _draw_anew(self, pattern: Pattern, wanted: Wanted) -> Value | None:
+    def _draw_anew(self, pattern: Pattern, wanted: Constraints) -> Value | None:
         number = self._numbers[id(pattern)]
         match pattern:
             case Either(alternatives):
-                smallest_first = sorted(alternatives, key=_size)
+                smallest_first = sorted(alternatives, key=_pattern_size)
                 chosen = self._recipe.pick(f"{EITHER}{number}", smallest_first, always_varies=True)
                 return self.draw(chosen, wanted)
             case OpPattern():
-                return self._node(pattern, f"{pattern.op} {number}", wanted)
+                return self._draw_node(pattern, f"{pattern.op} {number}", wanted)
             case ValuePattern():
-                return self._capture(pattern, wanted)
+                return self._draw_leaf(pattern, wanted)
         return None
 
-    def _node(self, pattern: OpPattern, label: str, wanted: Wanted) -> Value:
+    def _draw_node(self, pattern: OpPattern, label: str, wanted: Constraints) -> Value:
         if pattern.op not in all_ops():
             raise NoCaseError
-        use = OpDraft(pattern, label, wanted, self._recipe, self.draw)
-        fill_in(use)
-        inputs = use.inputs
+        draft = OpDraft(pattern, label, wanted, self._recipe, self.draw)
+        fill_in(draft)
+        inputs = draft.inputs
         can_swap = pattern.op in COMMUTATIVE and len(inputs) == 2
-        if can_swap and use.pick("is swapped", (False, True)):
+        if can_swap and draft.pick("is swapped", (False, True)):
             inputs = inputs[::-1]
         name = f"{pattern.op.lower()}{len(self._builder.nodes)}"
         self._builder.origins = (Origin(name, pattern.op),)
-        return self._builder.node(pattern.op, inputs, use.attrs, [name]).outputs[0]
+        return self._builder.node(pattern.op, inputs, draft.attrs, [name]).outputs[0]
 
-    def _capture(self, pattern: ValuePattern, wanted: Wanted) -> Value:
+    def _draw_leaf(self, pattern: ValuePattern, wanted: Constraints) -> Value:
         recipe, name = self._recipe, pattern.name
-        dtypes = _narrowed(wanted.dtypes, pattern.type.dtypes)
+        dtypes = _allowed_of(wanted.dtypes, pattern.type.dtypes)
         dtype = wanted.dtype if wanted.dtype in dtypes else recipe.pick(DTYPE + name, dtypes)
         shape = _with_rank(wanted, pattern.type.ranks, recipe)
         assert dtype is not None
@@ -212,33 +211,33 @@ class _Drawing:
         # With no input at all, the whole match would be folded away.
         is_free = pattern.is_constant is None and bool(self._inputs)
         if pattern.is_constant or (is_free and recipe.pick(f"{name} is constant", (False, True))):
-            return self._leaf(name, type_, True, wanted.span)
+            return self._make_leaf(name, type_, True, wanted.span)
         key = (type_, wanted.span)
         if key not in self._inputs or not recipe.pick(REPEATED + name, (False, True)):
-            self._inputs[key] = self._leaf(name, type_, False, wanted.span)
+            self._inputs[key] = self._make_leaf(name, type_, False, wanted.span)
         return self._inputs[key]
 
 
-def _with_rank(wanted: Wanted, ranks: Sequence[int], recipe: Recipe) -> tuple[int, ...]:
-    """The wanted shape, cut or padded in front to one of `ranks`, or else any shape."""
+def _with_rank(wanted: Constraints, ranks: Sequence[int], recipe: Recipe) -> tuple[int, ...]:
+    """Cut or pad the wanted shape, in front, to one of `ranks`, or else draw any shape."""
     if wanted.shape is None:
-        return recipe.shape(_narrowed(wanted.ranks, ranks) or ranks)
+        return recipe.shape(_allowed_of(wanted.ranks, ranks) or ranks)
     have = len(wanted.shape)
     rank = min(ranks, key=lambda rank: abs(rank - have), default=have)
     return ((1,) * rank + wanted.shape)[have:] if rank != have else wanted.shape
 
 
-def _narrowed(options: Sequence[T], allowed: Sequence[T]) -> list[T]:
+def _allowed_of(options: Sequence[T], allowed: Sequence[T]) -> list[T]:
     return [option for option in options if not allowed or option in allowed]
 
 
-def _parts(pattern: Pattern) -> Sequence[Pattern]:
+def _subpatterns(pattern: Pattern) -> Sequence[Pattern]:
     if isinstance(pattern, Either):
         return pattern.alternatives
     return pattern.operands if isinstance(pattern, OpPattern) else ()
 
 
-def _size(pattern: Pattern) -> int:
+def _pattern_size(pattern: Pattern) -> int:
     if isinstance(pattern, Either):
-        return max(map(_size, pattern.alternatives), default=0)
-    return 0 if isinstance(pattern, Omitted) else 1 + sum(map(_size, _parts(pattern)))
+        return max(map(_pattern_size, pattern.alternatives), default=0)
+    return 0 if isinstance(pattern, Omitted) else 1 + sum(map(_pattern_size, _subpatterns(pattern)))

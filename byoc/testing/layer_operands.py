@@ -10,190 +10,192 @@ _IMAGES = (3, 4, 4, 5)
 
 
 @fills("MatMul", "MatMulInteger")
-def _matmul(use: OpDraft) -> None:
-    *outer, depth = use.lead(WITH_AXES)
-    matrix = (depth, use.size("columns"))
+def _draw_matmul(draft: OpDraft) -> None:
+    *outer, depth = draft.lead(WITH_AXES)
+    matrix = (depth, draft.size("columns"))
     batch = tuple(outer[:-1])
-    use.follow_one_of(1, [matrix, batch + matrix, (2, *matrix), matrix, (depth,)])
-    use.follow(2, ())
-    use.follow(3, use.pick("spread", [(), matrix[1:]]))
+    draft.follow_one_of(1, [matrix, batch + matrix, (2, *matrix), matrix, (depth,)])
+    draft.follow(2, ())
+    draft.follow(3, draft.pick("spread", [(), matrix[1:]]))
 
 
 @fills("Gemm")
-def _gemm(use: OpDraft) -> None:
-    rows, depth = use.lead([2])[:: -1 if use.attr("transA", (False, True)) else 1]
-    columns = use.size("columns")
-    use.follow(1, (depth, columns)[:: -1 if use.attr("transB", (False, True)) else 1])
-    use.follow_one_of(2, [(columns,), (rows, columns), (rows, 1), (), (1, columns)])
+def _draw_gemm(draft: OpDraft) -> None:
+    rows, depth = draft.lead([2])[:: -1 if draft.attr("transA", (False, True)) else 1]
+    columns = draft.size("columns")
+    draft.follow(1, (depth, columns)[:: -1 if draft.attr("transB", (False, True)) else 1])
+    draft.follow_one_of(2, [(columns,), (rows, columns), (rows, 1), (), (1, columns)])
 
 
 @fills("Attention")
-def _attention(use: OpDraft) -> None:
-    batch, heads, queries, depth = use.lead([4])
-    keys = use.size("keys")
-    use.require(min(depth, keys) > 0)
-    use.follow(1, (batch, heads, keys, depth), ValueRange(-1, 1))
-    use.follow(2, (batch, heads, keys, use.pick("width", (depth, 2))))
+def _draw_attention(draft: OpDraft) -> None:
+    batch, heads, queries, depth = draft.lead([4])
+    keys = draft.size("keys")
+    draft.require(min(depth, keys) > 0)
+    draft.follow(1, (batch, heads, keys, depth), ValueRange(-1, 1))
+    draft.follow(2, (batch, heads, keys, draft.pick("width", (depth, 2))))
     masks = [(1, 1, queries, keys), (batch, 1, 1, keys), (batch, heads, queries, keys)]
-    use.follow_one_of(3, masks)
-    use.attr("scale", (0.5, 0.125))
+    draft.follow_one_of(3, masks)
+    draft.attr("scale", (0.5, 0.125))
 
 
 @fills("Conv")
-def _conv(use: OpDraft) -> None:
-    use.follow(2, (draw_filters(use),))
+def _draw_conv(draft: OpDraft) -> None:
+    draft.follow(2, (draw_filters(draft),))
 
 
 @fills("ConvInteger")
-def _conv_integer(use: OpDraft) -> None:
-    use.follow(3, use.pick("spread", [(), (draw_filters(use),)]))
-    use.follow(2, ())
+def _draw_conv_integer(draft: OpDraft) -> None:
+    draft.follow(3, draft.pick("spread", [(), (draw_filters(draft),)]))
+    draft.follow(2, ())
 
 
-def draw_filters(use: OpDraft) -> int:
+def draw_filters(draft: OpDraft) -> int:
     """Draw the window and the weights of a convolution, and return how many filters it has."""
-    _, channels, *spatial = use.lead(_IMAGES)
-    kernel = _window(use, spatial)
-    group = use.attr("group", (1, max(channels, 1), 2))
-    filters = use.size("columns") if group == 1 else group * use.pick("multiplier", (1, 2))
-    use.follow(1, (filters, channels // group, *kernel))
+    _, channels, *spatial = draft.lead(_IMAGES)
+    kernel = _window(draft, spatial)
+    group = draft.attr("group", (1, max(channels, 1), 2))
+    filters = draft.size("columns") if group == 1 else group * draft.pick("multiplier", (1, 2))
+    draft.follow(1, (filters, channels // group, *kernel))
     return filters
 
 
 @fills("MaxPool", "AveragePool", "LpPool", "QMaxPool", "QAveragePool")
-def _pool(use: OpDraft) -> None:
-    use.attr("kernel_shape", [_window(use, use.lead(_IMAGES)[2:], pads_fit_inside=True)])
+def _draw_pool(draft: OpDraft) -> None:
+    draft.attr("kernel_shape", [_window(draft, draft.lead(_IMAGES)[2:], pads_fit_inside=True)])
 
 
-def _window(use: OpDraft, spatial: Sequence[int], pads_fit_inside: bool = False) -> Sizes:
+def _window(draft: OpDraft, spatial: Sequence[int], pads_fit_inside: bool = False) -> Sizes:
     """Set the attributes of a sliding window, each even or uneven, and return its extents."""
     rank = len(spatial)
     one, two, three = ((n,) * rank for n in (1, 2, 3))
-    kernel = use.attrs.get("kernel_shape") or use.pick("kernel", [one, two, three, (3, *two[1:])])
-    use.attr("strides", [one, two, (2, *one[1:])])
-    dilations = use.attr("dilations", [one, two, (*one[1:], 2)])
+    kernels = [one, two, three, (3, *two[1:])]
+    kernel = draft.attrs.get("kernel_shape") or draft.pick("kernel", kernels)
+    draft.attr("strides", [one, two, (2, *one[1:])])
+    dilations = draft.attr("dilations", [one, two, (*one[1:], 2)])
     none = (0,) * rank
-    pads = use.attr("pads", [none + none, one + one, none + one, (1, *none[1:], *none)])
+    pads = draft.attr("pads", [none + none, one + one, none + one, (1, *none[1:], *none)])
     for axis, size in enumerate(spatial):
         before, after = pads[axis], pads[rank + axis]
         span = (kernel[axis] - 1) * dilations[axis] + 1
-        use.require(size > 0 and size + before + after >= span)
-        use.require(not pads_fit_inside or (max(before, after) < kernel[axis] and size >= span))
+        draft.require(size > 0 and size + before + after >= span)
+        draft.require(not pads_fit_inside or (max(before, after) < kernel[axis] and size >= span))
     return tuple(kernel)
 
 
 @fills("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def _global_pool(use: OpDraft) -> None:
-    use.lead(_IMAGES)
+def _draw_global_pool(draft: OpDraft) -> None:
+    draft.lead(_IMAGES)
 
 
 @fills("LayerNormalization", "RMSNormalization")
-def _layer_normalization(use: OpDraft) -> None:
-    shape = use.lead(WITH_AXES)
-    normalised = shape[use.attr("axis", range(len(shape))[::-1]) :]
-    use.follow(1, normalised)
-    use.follow(2, normalised)
+def _draw_layer_normalization(draft: OpDraft) -> None:
+    shape = draft.lead(WITH_AXES)
+    normalised = shape[draft.attr("axis", range(len(shape))[::-1]) :]
+    draft.follow(1, normalised)
+    draft.follow(2, normalised)
 
 
 @fills("BatchNormalization")
-def _batch_normalization(use: OpDraft) -> None:
-    channels = use.lead((2, 3, 4))[1]
+def _draw_batch_normalization(draft: OpDraft) -> None:
+    channels = draft.lead((2, 3, 4))[1]
     for position in (1, 2, 3, 4):
-        use.follow(position, [channels], ValueRange(0.25, 8) if position == 4 else None)
+        draft.follow(position, [channels], ValueRange(0.25, 8) if position == 4 else None)
 
 
 @fills("InstanceNormalization", "GroupNormalization")
-def _group_normalization(use: OpDraft) -> None:
-    shape = use.lead(_IMAGES)
-    use.require(0 not in shape)
-    use.follow(1, shape[1:2])
-    use.follow(2, shape[1:2])
-    if use.op == "GroupNormalization":
-        use.attr("num_groups", (1, 2, shape[1]))
+def _draw_group_normalization(draft: OpDraft) -> None:
+    shape = draft.lead(_IMAGES)
+    draft.require(0 not in shape)
+    draft.follow(1, shape[1:2])
+    draft.follow(2, shape[1:2])
+    if draft.op == "GroupNormalization":
+        draft.attr("num_groups", (1, 2, shape[1]))
 
 
 @fills("LRN")
-def _local_response_normalization(use: OpDraft) -> None:
-    use.lead([4])
-    use.attr("size", (3, 1, 5))
+def _draw_local_response_normalization(draft: OpDraft) -> None:
+    draft.lead([4])
+    draft.attr("size", (3, 1, 5))
 
 
 @fills("RotaryEmbedding")
-def _rotary_embedding(use: OpDraft) -> None:
-    batch, _, length, depth = use.lead([4])
-    pairs = use.attr("rotary_embedding_dim", (depth - depth % 2, 2)) // 2
-    use.require(pairs > 0)
-    use.follow(3, (batch, length), ValueRange(0, length, step=1))
-    rows = (length + 1,) if use.inputs[3:] else (batch, length)
+def _draw_rotary_embedding(draft: OpDraft) -> None:
+    batch, _, length, depth = draft.lead([4])
+    pairs = draft.attr("rotary_embedding_dim", (depth - depth % 2, 2)) // 2
+    draft.require(pairs > 0)
+    draft.follow(3, (batch, length), ValueRange(0, length, step=1))
+    rows = (length + 1,) if draft.inputs[3:] else (batch, length)
     for position in (1, 2):
-        use.follow(position, (*rows, pairs), ValueRange(-1, 1))
+        draft.follow(position, (*rows, pairs), ValueRange(-1, 1))
 
 
 @fills("Einsum")
-def _einsum(use: OpDraft) -> None:
-    depth, columns = use.lead((2, 3))[-1], use.size("columns")
-    use.follow(1, (columns, depth))
-    use.follow(2, (columns, 2))
-    use.attr("equation", [("...ij->...j", "...ij,kj->...ki", "...ij,kj,kl")[len(use.inputs) - 1]])
+def _draw_einsum(draft: OpDraft) -> None:
+    depth, columns = draft.lead((2, 3))[-1], draft.size("columns")
+    draft.follow(1, (columns, depth))
+    draft.follow(2, (columns, 2))
+    equations = ("...ij->...j", "...ij,kj->...ki", "...ij,kj,kl")
+    draft.attr("equation", [equations[len(draft.inputs) - 1]])
 
 
 @fills("ConvTranspose")
-def _conv_transpose(use: OpDraft) -> None:
-    _, channels, *spatial = use.lead(_IMAGES)
-    kernel = _window(use, spatial, pads_fit_inside=True)
-    group, filters = use.attr("group", (1, max(channels, 1), 2)), use.pick("filters", (3, 1, 9))
-    use.attr("output_padding", [(0,) * len(kernel), tuple(n - 1 for n in use.attrs["strides"])])
-    use.follow(1, (channels, filters, *kernel))
-    use.follow(2, (filters * group,))
+def _draw_conv_transpose(draft: OpDraft) -> None:
+    _, channels, *spatial = draft.lead(_IMAGES)
+    kernel = _window(draft, spatial, pads_fit_inside=True)
+    group, filters = draft.attr("group", (1, max(channels, 1), 2)), draft.pick("filters", (3, 1, 9))
+    draft.attr("output_padding", [(0,) * len(kernel), tuple(n - 1 for n in draft.attrs["strides"])])
+    draft.follow(1, (channels, filters, *kernel))
+    draft.follow(2, (filters * group,))
 
 
 @fills("Col2Im")
-def _col2im(use: OpDraft) -> None:
-    _, rows, blocks = use.lead([3])
-    taps, _ = use.attr("block_shape", [(rows, 1), (1, 1)])
-    stride, dilation = (use.attr(name, [(1, 1), (2, 1)])[0] for name in ("strides", "dilations"))
-    use.attr("pads", [(0,) * 4])
-    use.require(min(taps, blocks) > 0)
-    use.attr("image_shape", [((blocks - 1) * stride + (taps - 1) * dilation + 1, 1)])
+def _draw_col2im(draft: OpDraft) -> None:
+    _, rows, blocks = draft.lead([3])
+    taps, _ = draft.attr("block_shape", [(rows, 1), (1, 1)])
+    stride, dilation = (draft.attr(name, [(1, 1), (2, 1)])[0] for name in ("strides", "dilations"))
+    draft.attr("pads", [(0,) * 4])
+    draft.require(min(taps, blocks) > 0)
+    draft.attr("image_shape", [((blocks - 1) * stride + (taps - 1) * dilation + 1, 1)])
 
 
 @fills("DeformConv")
-def _deform_conv(use: OpDraft) -> None:
-    batch, _, *spatial = use.lead([4])
-    kernel = use.attr("kernel_shape", [(2, 2), (1, 1), (3, 2)])
-    use.follow(3, (draw_filters(use),))
-    del use.attrs["kernel_shape"]
-    strides, dilations, pads = (use.attrs[name] for name in ("strides", "dilations", "pads"))
+def _draw_deform_conv(draft: OpDraft) -> None:
+    batch, _, *spatial = draft.lead([4])
+    kernel = draft.attr("kernel_shape", [(2, 2), (1, 1), (3, 2)])
+    draft.follow(3, (draw_filters(draft),))
+    del draft.attrs["kernel_shape"]
+    strides, dilations, pads = (draft.attrs[name] for name in ("strides", "dilations", "pads"))
     positions = [
         (size + pads[i] + pads[2 + i] - (kernel[i] - 1) * dilations[i] - 1) // strides[i] + 1
         for i, size in enumerate(spatial)
     ]
-    use.follow(2, (batch, 2 * math.prod(kernel), *positions), ValueRange(-2, 2))
-    use.follow(4, (batch, math.prod(kernel), *positions), ValueRange(0, 1))
+    draft.follow(2, (batch, 2 * math.prod(kernel), *positions), ValueRange(-2, 2))
+    draft.follow(4, (batch, math.prod(kernel), *positions), ValueRange(0, 1))
 
 
 @fills("GridSample")
-def _grid_sample(use: OpDraft) -> None:
-    shape = use.lead([4])
-    use.require(0 not in shape and use.dtype.is_float)
-    use.follow(1, (shape[0], 2, use.size("columns"), 2), ValueRange(-1.5, 1.5))
-    use.attr("mode", ("linear", "nearest", "cubic"))
-    use.attr("padding_mode", ("zeros", "border", "reflection"))
+def _draw_grid_sample(draft: OpDraft) -> None:
+    shape = draft.lead([4])
+    draft.require(0 not in shape and draft.dtype.is_float)
+    draft.follow(1, (shape[0], 2, draft.size("columns"), 2), ValueRange(-1.5, 1.5))
+    draft.attr("mode", ("linear", "nearest", "cubic"))
+    draft.attr("padding_mode", ("zeros", "border", "reflection"))
 
 
 @fills("AffineGrid")
-def _affine_grid(use: OpDraft) -> None:
-    batch = use.size("rows")
-    use.lead_with((batch, 2, 3))
-    use.attr("size", [(batch, 1, 4, 2), (batch, 3, 2, 8)])
+def _draw_affine_grid(draft: OpDraft) -> None:
+    batch = draft.size("rows")
+    draft.lead_with((batch, 2, 3))
+    draft.attr("size", [(batch, 1, 4, 2), (batch, 3, 2, 8)])
 
 
 @fills("RoiAlign")
-def _roi_align(use: OpDraft) -> None:
-    shape, boxes = use.lead([4]), use.size("columns")
-    use.require(0 not in shape)
-    use.follow(1, (boxes, 4), ValueRange(0, 4))
-    use.follow(2, (boxes,), ValueRange(0, shape[0] - 1, step=1))
-    use.attr("mode", ("avg", "max"))
+def _draw_roi_align(draft: OpDraft) -> None:
+    shape, boxes = draft.lead([4]), draft.size("columns")
+    draft.require(0 not in shape)
+    draft.follow(1, (boxes, 4), ValueRange(0, 4))
+    draft.follow(2, (boxes,), ValueRange(0, shape[0] - 1, step=1))
+    draft.attr("mode", ("avg", "max"))
     for name in ("sampling_ratio", "output_height", "output_width"):
-        use.attr(name, (2, 1))
+        draft.attr(name, (2, 1))

@@ -31,7 +31,7 @@ WITH_AXES = (1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Constraints:
     """What the reader of a value needs of it. A pattern's own constraints count for more."""
 
     shape: Sizes | None = None
@@ -44,13 +44,15 @@ class Wanted:
 
 
 class OpDraft:
+    """One use of an op, while its operands and attributes are being drawn."""
+
     def __init__(
         self,
         pattern: OpPattern,
         label: str,
-        wanted: Wanted,
+        wanted: Constraints,
         recipe: Recipe,
-        draw: Callable[[Pattern, Wanted], Value | None],
+        draw: Callable[[Pattern, Constraints], Value | None],
     ) -> None:
         self.op = pattern.op
         self.arity = len(pattern.operands)
@@ -105,7 +107,7 @@ class OpDraft:
 
     def follow(self, position: int, shape: Iterable[int], span: ValueRange | None = None) -> None:
         """Draw another operand, unless the pattern lacks it or it has been drawn."""
-        self._operand(position, Wanted(tuple(shape), dtype=self.dtype, span=span))
+        self._operand(position, Constraints(tuple(shape), dtype=self.dtype, span=span))
 
     def require(self, condition: bool) -> None:
         """Drop a case that ONNX forbids, or whose result it leaves open."""
@@ -121,7 +123,7 @@ class OpDraft:
             self.attrs[name] = self.pick(name, options)
         return self.attrs[name]
 
-    def _operand(self, position: int, wanted: Wanted) -> Value | None:
+    def _operand(self, position: int, wanted: Constraints) -> Value | None:
         if position < self.arity and position not in self._operands:
             wanted = replace(wanted, dtypes=_onnx_dtypes(self.op, position))
             self._operands[position] = self._draw(self._pattern.operands[position], wanted)
@@ -130,7 +132,7 @@ class OpDraft:
 
 @cache
 def _onnx_dtypes(op: str, position: int) -> tuple[DType, ...]:
-    """The element types that a valid ONNX file can have at this operand."""
+    """List the element types that a valid ONNX file can have at this operand."""
     if op in ("QConv", "QMatMul") and position in (2, 3):
         return (DType.FLOAT32,) if position == 2 else (DType.INT32,)
     if op in QUANTISED_OPS:
@@ -148,6 +150,8 @@ Filler = Callable[[OpDraft], None]
 
 
 def fills(*ops: str) -> Callable[[Filler], Filler]:
+    """Register a function that draws the operands and attributes of these ops."""
+
     def register(filler: Filler) -> Filler:
         FILLERS.update(dict.fromkeys(ops, filler))
         return filler

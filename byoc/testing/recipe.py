@@ -1,7 +1,5 @@
 """The choices and the values that make a case. Lowering the choices shrinks it."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,21 +40,21 @@ class Recipe:
         self._given = given or {}
         self._random = random
         # A backend that accepts few variations is reached by cases that vary little.
-        self._boldness = random.choice((0.25, 0.6, 1.0)) if random else 0.0
+        self._variation = random.choice((0.25, 0.6, 1.0)) if random else 0.0
 
     def pick(self, name: str, options: Sequence[T], *, always_varies: bool = False) -> T:
-        """One of `options`, which are listed simplest first."""
+        """Choose one of `options`, which are listed simplest first."""
         if not options:
             raise NoCaseError
         if name not in self.choices:
             index = self._given.get(name, 0)
-            if self._random and (always_varies or self._random.random() < self._boldness):
+            if self._random and (always_varies or self._random.random() < self._variation):
                 index = self._random.randrange(len(options))
             self.choices[name] = index % len(options)
         return options[self.choices[name] % len(options)]
 
     def given(self, name: str, options: Sequence[T]) -> T:
-        """A choice that is never made at random."""
+        """Choose as given, or else the first option, and never at random."""
         return options[self.choices.setdefault(name, self._given.get(name, 0))]
 
     def require_small(self, type_: TensorType) -> None:
@@ -64,12 +62,12 @@ class Recipe:
             raise NoCaseError
 
     def shape(self, ranks: Sequence[int]) -> tuple[int, ...]:
-        """All the shapes of a case that nothing else settles agree, counting from the back."""
+        """Draw a shape. All those of a case that nothing else settles agree, from the back."""
         rank = self.pick(_RANK, ranks, always_varies=True)
         return tuple(self.size(f"axis {axis}") for axis in range(-rank, 0))
 
     def size(self, name: str) -> int:
-        """In some cases all sizes are equal, since almost any pattern then fits together."""
+        """Draw an extent. In some cases all are equal, since almost any pattern then fits."""
         is_square = self.pick("all sizes are equal", (False, False, True), always_varies=True)
         return self.pick(SIZE + ("all" if is_square else name), self.sizes, always_varies=True)
 
@@ -92,7 +90,7 @@ def shrink(choices: Choices, still_fails: Callable[[Choices], Choices | None]) -
 
 
 def _simplifications(choices: Choices) -> list[Choices]:
-    """Bold steps first: all sizes at once, and then each choice to its simplest."""
+    """List simpler choices, the boldest first: all sizes at once, then each by itself."""
     sizes = [name for name in choices if name.startswith(SIZE)]
     changes = [{name: min(choices[name], cap) for name in sizes} for cap in (0, 1, 2)]
     changes += [{name: 0} for name, index in choices.items() if index]
@@ -101,7 +99,7 @@ def _simplifications(choices: Choices) -> list[Choices]:
 
 
 def _without_last_axis(choices: Choices) -> Choices:
-    """Lowering the rank alone drops the first axis, which may be the one that matters."""
+    """Change the choices to drop the last axis. Lowering the rank alone drops the first."""
     if not choices.get(_RANK):
         return {}
     axes = [name for name in choices if name.startswith(f"{SIZE}axis")]
@@ -130,5 +128,5 @@ class ValueRange:
         return np.array(random.choice(values, cast(tuple[int], type_.shape)), type_.dtype.numpy)
 
 
-SPANS = (ValueRange(-8, 8), ValueRange(0.25, 8), ValueRange(0.25, 0.75), ValueRange(1, 1.25))
+VALUE_RANGES = (ValueRange(-8, 8), ValueRange(0.25, 8), ValueRange(0.25, 0.75), ValueRange(1, 1.25))
 """A case uses the first in which its results are finite. Log and Acos need the later ones."""

@@ -1,8 +1,6 @@
 """Choosing cases. Drawing a graph costs far less than compiling it, so many are drawn, and of
 those that the backend claims, the few that differ most are kept."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +10,8 @@ from byoc.backend import EachOp, Rule
 from byoc.placement.match import RuleMatcher
 from byoc.placement.targets import TargetSet
 from byoc.testing.cases import INVALID, SIZED_OPS, Case, Subject, make_case, sized_case
-from byoc.testing.graphs import pattern_of, sketch
-from byoc.testing.recipe import DTYPE, EITHER, REPEATED, SHAPE, SIZE, SPANS, Choices, Recipe
+from byoc.testing.graphs import draw_graph, pattern_of
+from byoc.testing.recipe import DTYPE, EITHER, REPEATED, SHAPE, SIZE, VALUE_RANGES, Choices, Recipe
 from core_ir.errors import PluginError
 from core_ir.graph import Function
 from core_ir.op import all_ops
@@ -44,12 +42,14 @@ def subjects_of(target_set: TargetSet, sizes: Sequence[int]) -> list[Subject]:
 
 
 def select(subject: Subject, target_set: TargetSet, count: int, seed: int) -> Selection:
+    """Draw many graphs, and make cases of the `count` claimed ones that differ most."""
     if isinstance(subject.rule, EachOp) and subject.name in SIZED_OPS:
         return _select_sized(subject, target_set)
     claimed: list[tuple[Choices, set[Feature]]] = []
     reasons: Counter[str] = Counter()
-    for recipe, function in _drawn(subject, count * _DRAWN_PER_CASE[type(subject.rule)], seed):
-        match _claim_on(function, subject, target_set):
+    attempts = count * _DRAWN_PER_CASE[type(subject.rule)]
+    for recipe, function in _distinct_graphs(subject, attempts, seed):
+        match _nodes_claimed(function, subject, target_set):
             case int(taken):
                 claimed.append((recipe.choices, _features(recipe, function, taken)))
             case str(reason):
@@ -60,22 +60,24 @@ def select(subject: Subject, target_set: TargetSet, count: int, seed: int) -> Se
 
 
 def _select_sized(subject: Subject, target_set: TargetSet) -> Selection:
+    """Select the one case of an op of `SIZED_OPS`, if the backend claims that op in it."""
     case = sized_case(subject)
-    main = case.module.main
-    alone = replace(main, nodes=tuple(node for node in main.nodes if node.op == subject.name))
-    claim = _claim_on(alone, subject, target_set)
-    return (
-        Selection([], Counter([claim])) if isinstance(claim, str) else Selection([case], Counter())
-    )
+    nodes = tuple(node for node in case.module.main.nodes if node.op == subject.name)
+    claim = _nodes_claimed(replace(case.module.main, nodes=nodes), subject, target_set)
+    if isinstance(claim, str):
+        return Selection([], Counter([claim]))
+    return Selection([case], Counter())
 
 
-def _drawn(subject: Subject, attempts: int, seed: int) -> Iterator[tuple[Recipe, Function]]:
+def _distinct_graphs(
+    subject: Subject, attempts: int, seed: int
+) -> Iterator[tuple[Recipe, Function]]:
     random = Random(f"{subject.name} {seed}")
     seen = set()
     for _ in range(attempts):
         recipe = Recipe(subject.sizes, random=random)
         try:
-            function = sketch(subject.pattern, recipe, SPANS[0]).function
+            function = draw_graph(subject.pattern, recipe, VALUE_RANGES[0]).function
         except INVALID:
             continue
         if (key := frozenset(recipe.choices.items())) not in seen:
@@ -83,21 +85,21 @@ def _drawn(subject: Subject, attempts: int, seed: int) -> Iterator[tuple[Recipe,
             yield recipe, function
 
 
-def _claim_on(function: Function, subject: Subject, target_set: TargetSet) -> int | str:
-    """How many nodes the subject's rule takes or, if it takes none, why."""
+def _nodes_claimed(function: Function, subject: Subject, target_set: TargetSet) -> int | str:
+    """Count the nodes that the subject's rule takes or, if it takes none, say why."""
     try:
-        offer = RuleMatcher(function, target_set.targets, target_set)
+        matcher = RuleMatcher(function, target_set.targets, target_set)
     except PluginError:  # a check that raises is a fault, which the build will meet and shrink
         return len(function.nodes)
-    if taken := sum(claim.rule is subject.rule for claim in offer.claims.values()):
+    if taken := sum(claim.rule is subject.rule for claim in matcher.claims.values()):
         return taken
-    reasons = (why.text for by_target in offer.declined.values() for why in by_target.values())
+    reasons = (why.text for by_target in matcher.declined.values() for why in by_target.values())
     return next(reasons, "another rule took it first")
 
 
 def _features(recipe: Recipe, function: Function, taken: int) -> set[Feature]:
-    """What a case would exercise. An empty tensor, an input that is two operands and a match of
-    only some nodes may each hide all else."""
+    """Give what a case would exercise. An empty tensor, an input that is two operands and a
+    match of only some nodes may each hide all else."""
     values = (*function.readers, *function.results)
     if any(value.type.size == 0 for value in values):
         return {("empty", 1 + (function.results[0].type.size == 0))}
@@ -130,7 +132,7 @@ def _most_different(
 
 
 def _weight(feature: Feature) -> float:
-    """The pattern's alternatives and the usual element type come first."""
+    """Weigh a feature: the pattern's alternatives and the usual element type come first."""
     name, index = feature
     if name.startswith(EITHER) or (name.startswith(DTYPE) and index == 0):
         return 8

@@ -1,12 +1,10 @@
 """The tests that a backend's author inherits."""
 
-from __future__ import annotations
-
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -23,12 +21,12 @@ from byoc.testing.checks import (
     CaseRunner,
     Check,
     FaultError,
-    endures,
+    check_device_failures,
+    check_device_memory,
     fault_in_child,
     fault_of,
-    keeps_bytes,
 )
-from byoc.testing.failure import describe, shrunk
+from byoc.testing.failure import describe, shrink_case
 from byoc.testing.graphs import LAYOUT, Layout
 from byoc.testing.selection import Selection, select, subjects_of
 from core_ir.op import all_ops
@@ -44,7 +42,7 @@ _CASES_PER_SYMBOLIC_CASE = 3
 
 
 class BackendSuite:
-    """Subclass this under a name that pytest collects, and say which backend it is about:
+    """The tests of a backend. Subclass it under a name that pytest collects:
 
         class TestAcme(BackendSuite):
             target = "acme"
@@ -70,13 +68,13 @@ class BackendSuite:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "subject" in metafunc.fixturenames:
-            subjects = [] if self._why_unavailable() else _plan(type(self)).subjects
+            subjects = [] if self._why_unavailable() else _pool_of(type(self)).subjects
             metafunc.parametrize("subject", subjects, ids=[subject.name for subject in subjects])
         if "executor" in metafunc.fixturenames:
             metafunc.parametrize("executor", list(EXECUTORS))
 
     def _why_unavailable(self) -> str | None:
-        """A backend that lacks its library or hardware is skipped. A broken one is an error."""
+        """Say what library or hardware the backend lacks. A broken one is an error instead."""
         plugin = registry.find(Target.of(self.target).name)
         return plugin.why_unusable() if plugin.backend else None
 
@@ -85,70 +83,70 @@ class BackendSuite:
         if reason := self._why_unavailable():
             pytest.skip(reason)
         self._folder = tmp_path
-        self._plan = _plan(type(self))
-        target, device = self._plan.target, self._plan.backend.device
-        declared = tolerance_of(DType.FLOAT32, self._plan.backend.precision)
+        self._pool = _pool_of(type(self))
+        target, device = self._pool.target, self._pool.backend.device
+        declared = tolerance_of(DType.FLOAT32, self._pool.backend.precision)
         tolerance = declared if self.tolerance is None else self.tolerance
-        self._bench = CaseRunner(target, self.host, tolerance, "auto", device, self.device_options)
+        self._runner = CaseRunner(target, self.host, tolerance, "auto", device, self.device_options)
 
     def test_rule(self, subject: Subject) -> None:
-        """Edge shapes, element types, attributes and broadcasts, with inputs left untouched."""
-        selection = self._plan.selection(subject)
-        self._check_all(CaseRunner.outputs, selection.cases)
-        if subject not in self._bench.reached:
+        """Test a rule on edge shapes, element types, attributes and broadcasts."""
+        selection = self._pool.selection(subject)
+        self._check_all(CaseRunner.check_outputs, selection.cases)
+        if subject not in self._runner.reached:
             _report_unreached(subject, selection)
-        if self._plan.backend.takes_symbolic_sizes:
-            self._check_all(CaseRunner.outputs, self._plan.symbolic(subject))
+        if self._pool.backend.takes_symbolic_sizes:
+            self._check_all(CaseRunner.check_outputs, self._pool.symbolic(subject))
 
     def test_takes_something(self) -> None:
-        self._check_all(CaseRunner.outputs, self._plan.sample())
-        if not self._bench.reached:
+        self._check_all(CaseRunner.check_outputs, self._pool.sample())
+        if not self._runner.reached:
             pytest.fail("No case reached the backend, so this suite shows nothing.", pytrace=False)
 
     def test_escaping_inner_values(self) -> None:
-        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.ESCAPING))
+        self._check_or_skip(CaseRunner.check_outputs, self._pool.sample(Layout.ESCAPING))
 
     def test_two_matches_in_one_region(self) -> None:
-        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.SIDE_BY_SIDE))
+        self._check_or_skip(CaseRunner.check_outputs, self._pool.sample(Layout.SIDE_BY_SIDE))
 
     def test_two_regions(self) -> None:
-        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.TWO_REGIONS))
+        self._check_or_skip(CaseRunner.check_outputs, self._pool.sample(Layout.TWO_REGIONS))
 
     def test_shared_constants(self) -> None:
-        self._check_some(CaseRunner.outputs, self._plan.sample(Layout.SHARED_CONSTANTS))
+        self._check_or_skip(CaseRunner.check_outputs, self._pool.sample(Layout.SHARED_CONSTANTS))
 
     def test_two_models_in_one_process(self) -> None:
-        self._check_some(CaseRunner.two_models, self._with_constants())
+        self._check_or_skip(CaseRunner.check_two_models, self._with_constants())
 
     def test_constants_replaced_at_load(self) -> None:
-        self._check_some(CaseRunner.replaced_constants, self._with_constants())
+        self._check_or_skip(CaseRunner.check_replaced_constants, self._with_constants())
 
     def test_concurrent_runs(self) -> None:
-        self._check_some(CaseRunner.concurrent_runs, self._plan.sample())
+        self._check_or_skip(CaseRunner.check_concurrent_runs, self._pool.sample())
 
     def test_fresh_process(self) -> None:
-        if registry.find(self._plan.target.name).package is None:
+        if registry.find(self._pool.target.name).package is None:
             pytest.skip("the backend is registered in this process only, and not installed")
-        self._check_some(CaseRunner.fresh_process, _few(self._plan.sample()))
+        self._check_or_skip(CaseRunner.check_fresh_process, _at_most_a_few(self._pool.sample()))
 
     def test_executor(self, executor: str) -> None:
-        """With a device, each kind of call is also made to fail, and the model must recover."""
-        self._bench = replace(self._bench, executor=executor)
-        cases = _few(self._plan.sample(Layout.TWO_REGIONS) or self._plan.sample())
-        if self._bench.device == HOST:
-            self._check_some(CaseRunner.outputs, cases)
-        elif cases and (fault := self._fault(lambda bench, _: keeps_bytes(bench), cases[0])):
-            message = f"The device {self._bench.device!r} {fault.what}. {fault.details}"
+        """Test one executor. A device's calls are made to fail, and the model must recover."""
+        self._runner = replace(self._runner, executor=executor)
+        cases = _at_most_a_few(self._pool.sample(Layout.TWO_REGIONS) or self._pool.sample())
+        if self._runner.device == HOST:
+            self._check_or_skip(CaseRunner.check_outputs, cases)
+        elif cases and (fault := self._fault(check_device_memory, cases[0])):
+            message = f"The device {self._runner.device!r} {fault.what}. {fault.details}"
             pytest.fail(message, pytrace=False)
         else:
-            self._check_some(endures, cases)
-        if not self._bench.reached:
+            self._check_or_skip(check_device_failures, cases)
+        if not self._runner.reached:
             pytest.skip("no case reached the backend")
 
     def _with_constants(self) -> list[Case]:
-        return [case for case in self._plan.sample() if case.module.constants]
+        return [case for case in self._pool.sample() if case.module.constants]
 
-    def _check_some(self, check: Check, cases: list[Case]) -> None:
+    def _check_or_skip(self, check: Check, cases: list[Case]) -> None:
         if not cases:
             pytest.skip("the backend's rules make no such case")
         self._check_all(check, cases)
@@ -156,14 +154,14 @@ class BackendSuite:
     def _check_all(self, check: Check, cases: Iterable[Case]) -> None:
         for case in cases:
             if fault := self._fault(check, case):
-                smallest = shrunk(partial(self._fault, check), case, fault)
-                pytest.fail(describe(self._bench, *smallest, self._folder), pytrace=False)
+                smallest = shrink_case(partial(self._fault, check), case, fault)
+                pytest.fail(describe(self._runner, *smallest, self._folder), pytrace=False)
 
     def _fault(self, check: Check, case: Case) -> FaultError | None:
-        return (fault_in_child if self.isolated else fault_of)(check, self._bench, case)
+        return (fault_in_child if self.isolated else fault_of)(check, self._runner, case)
 
 
-class _Plan:
+class _CasePool:
     """The cases of one subclass, each made when a test first needs it."""
 
     def __init__(self, suite: type[BackendSuite]) -> None:
@@ -183,45 +181,39 @@ class _Plan:
         return self._selections[subject]
 
     def sample(self, layout: Layout = Layout.ALONE) -> list[Case]:
-        """The richest cases of every rule with a pattern, and of a few ops, products first."""
+        """Lay out the largest cases of every rule with a pattern, and of a few ops."""
         rules = [subject for subject in self.subjects if isinstance(subject.rule, Rule)]
         ops = [s for s in self.subjects if s not in rules and s.name not in SIZED_OPS]
         ops.sort(key=lambda subject: subject.name not in _PRODUCTS)
-        cases = [case for rule in rules for case in self._richest(rule)[:_SAMPLED_PER_RULE]]
-        cases += islice((case for op in ops for case in self._richest(op)[:1]), _SAMPLED_OPS)
+        cases = [case for rule in rules for case in self._largest(rule)[:_SAMPLED_PER_RULE]]
+        cases += islice((case for op in ops for case in self._largest(op)[:1]), _SAMPLED_OPS)
         chosen = {LAYOUT: list(Layout).index(layout)}
         laid_out = (make_case(case.subject, {**case.choices, **chosen}) for case in cases)
         return [case for case in laid_out if case is not None]
 
     def symbolic(self, subject: Subject) -> list[Case]:
-        """The richest cases whose sizes can be left open. Each starts at another choice of axes."""
-        richest = self._richest(subject)
-        opened = (case.with_open_sizes(turn) for turn, case in enumerate(richest))
-        return list(islice(filter(None, opened), len(richest) // _CASES_PER_SYMBOLIC_CASE))
+        """Make the largest cases' sizes symbolic, each starting at another choice of axes."""
+        largest = self._largest(subject)
+        opened = (case.with_open_sizes(turn) for turn, case in enumerate(largest))
+        return list(islice(filter(None, opened), len(largest) // _CASES_PER_SYMBOLIC_CASE))
 
-    def _richest(self, subject: Subject) -> list[Case]:
-        def richness(case: Case) -> tuple[bool, int, int]:
+    def _largest(self, subject: Subject) -> list[Case]:
+        def size_of(case: Case) -> tuple[bool, int, int]:
             has_elements = case.runs[0].expected[0].size > 1
             return has_elements, len(case.module.constants), len(case.module.main.nodes)
 
-        return sorted(self.selection(subject).cases, key=richness, reverse=True)
+        return sorted(self.selection(subject).cases, key=size_of, reverse=True)
 
 
-_plans: dict[type[BackendSuite], _Plan] = {}
+_pool_of: Callable[[type], _CasePool] = cache(_CasePool)
 
 
-def _plan(suite: type[BackendSuite]) -> _Plan:
-    if suite not in _plans:
-        _plans[suite] = _Plan(suite)
-    return _plans[suite]
-
-
-def _few(cases: list[Case]) -> list[Case]:
+def _at_most_a_few(cases: list[Case]) -> list[Case]:
     return cases[:: math.ceil(len(cases) / _COSTLY_CASES) or 1]
 
 
 def _report_unreached(subject: Subject, selection: Selection) -> NoReturn:
-    """That a `Rule.each_op` leaves an op is no news. A rule that nothing tests is."""
+    """Skip a subject that no case reached. A rule with a pattern gets a warning too."""
     if selection.cases:
         why = "the compiler rewrites its ops first, or check_region rejects them"
     elif selection.reasons:

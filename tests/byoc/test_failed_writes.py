@@ -8,7 +8,7 @@ import pytest
 
 import byoc
 from byoc.export import folder as export_folder
-from byoc.running.arrays import write_arrays
+from byoc.running.inputs import write_arrays
 from support.models import dense_layer
 
 LARGE = np.zeros(4096, np.uint8)

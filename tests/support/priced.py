@@ -50,7 +50,7 @@ def priced(monkeypatch, members=None, **prices):
         return task(wanted, lambda position: None)
 
     monkeypatch.setattr(worker, "run", run)
-    monkeypatch.setattr(timing, "perf_counter", lambda: CLOCK["seconds"])
+    monkeypatch.setattr("byoc.support.timing.perf_counter", lambda: CLOCK["seconds"])
     monkeypatch.setattr(timing, "_seconds_waited", lambda: CLOCK["waited"])
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
     PRICES.clear()

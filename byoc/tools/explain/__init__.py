@@ -1,11 +1,14 @@
-"""Why a model is split as it is. It is partitioned as a build would, and no code is generated."""
+"""`byoc.explain`: why a model is split as it is. It is partitioned, and no code is generated."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from byoc.building.build import Build
 from byoc.building.strategy import require_everything
@@ -14,15 +17,33 @@ from byoc.driver import configure
 from byoc.frontend.source import Source, file_nodes
 from byoc.placement.partition import Partitioned
 from byoc.placement.targets import TargetSet
-from byoc.report import Rejection, by_reason, regions_of, rejections_of, warn_of
+from byoc.report import (
+    Rejection,
+    RejectionGroup,
+    ReportedRegion,
+    by_reason,
+    regions_of,
+    rejections_of,
+    warn_of,
+)
+from byoc.support import arguments
 from byoc.target import Target
-from byoc.tools.explain.facts import Crossing, Explanation, TargetShare, WeighedRegion
-from byoc.tools.explain.graph import OfferedOp, PlacedGraph, bytes_of, steps_of, tensor_of
-from byoc.tools.explain.reasons import nearest_misses, splits_of
-from byoc.tools.explain.suggestions import suggestions_for
+from byoc.tools.explain.graph import (
+    OfferedOp,
+    PlacedGraph,
+    TensorInfo,
+    bytes_of,
+    offered_ops,
+    tensor_info,
+)
+from byoc.tools.explain.page import write_page
+from byoc.tools.explain.reasons import RegionSplit, nearest_misses, splits_of
+from byoc.tools.explain.suggestions import Suggestion, suggestions_for
 from core_ir.dim import symbols
+from core_ir.errors import OptionError
 from core_ir.graph import IRModule, Node
 from core_ir.rewrite import origins_of
+from json_runtime.plugin.errors import did_you_mean, nearest
 
 __all__ = ["Explanation", "explain"]
 
@@ -44,21 +65,21 @@ def explain(model: Source, targets: Iterable[Target | str] = (), **options: Any)
 def explanation_of(
     model: Source, build: Build, module: IRModule, partitioned: Partitioned, suggest: bool = True
 ) -> Explanation:
-    """`module` is the model as `build` read it. Suggestions take most of the time."""
+    """Explain a partitioned model. `module` is as `build` read it. Suggesting is the slow part."""
     graph, target_set = PlacedGraph(partitioned), build.target_set
     candidates = {candidate.name: candidate for tier in target_set.tiers for candidate in tier}
     misses = {name: nearest_misses(graph, candidate) for name, candidate in candidates.items()}
-    steps = list(steps_of(graph, misses))
+    steps = list(offered_ops(graph, misses))
     running = {origin.node for origin in origins_of(graph.nodes)}
     names = partitioned.module.output_names or [value.name for value in module.main.results]
     values = [*graph.function.params, *graph.function.producers]
     return Explanation(
         model=Path(model).name if isinstance(model, str | os.PathLike) else "model",
-        nodes=_placed_nodes(graph.nodes),
+        nodes=_count_placed_nodes(graph.nodes),
         operations=sum(graph.operations.values()),
         open_sizes=[size.text for size in symbols(*(dim for v in values for dim in v.shape))],
         targets=list(_shares(graph, target_set)),
-        regions=list(_regions(graph)),
+        regions=list(_region_costs(graph)),
         crossings=[
             Crossing(value.name, source, target, bytes_of([value]))
             for (value, target), source in graph.crossings.items()
@@ -69,35 +90,36 @@ def explanation_of(
         ],
         rejected=by_reason(rejections_of(partitioned.remarks)),
         near_misses=by_reason(dict.fromkeys(_near_misses(steps))),
-        splits=list(splits_of(graph)),
+        splits=[split for split, _ in splits_of(graph)],
         suggestions=suggestions_for(build, module, graph) if suggest else [],
         warnings=warnings_of(partitioned, target_set),
-        inputs=[tensor_of(graph, value) for value in graph.function.params],
-        outputs=[tensor_of(graph, *r) for r in zip(graph.function.results, names, strict=True)],
+        inputs=[tensor_info(graph, value) for value in graph.function.params],
+        outputs=[tensor_info(graph, *r) for r in zip(graph.function.results, names, strict=True)],
         steps=steps,
         removed={o.node: o.op for o in file_nodes(model) if o.node not in running},
     )
 
 
-def _placed_nodes(nodes: Iterable[Node]) -> int:
+def _count_placed_nodes(nodes: Iterable[Node]) -> int:
     return len(origins_of(node for node in nodes if node.target))
 
 
 def _shares(graph: PlacedGraph, target_set: TargetSet) -> Iterator[TargetShare]:
-    """By priority. A fallback that was not needed is left out."""
-    roles = {target_set.host.name: "host"} | {
-        candidate.name: "target" for candidate in target_set.targets
-    }
-    all_nodes = _placed_nodes(graph.nodes)
+    """Yield what each target took, by priority. A fallback that was not needed is left out."""
+    roles = {target_set.host.name: "host"} | {c.name: "target" for c in target_set.targets}
+    all_nodes = _count_placed_nodes(graph.nodes)
     for name, backend in target_set.backends.items():
         own = [node for node in graph.nodes if node.target == name]
         if own or name in roles:
-            nodes, operations = _placed_nodes(own), sum(graph.operations[node] for node in own)
+            nodes, operations = (
+                _count_placed_nodes(own),
+                sum(graph.operations[node] for node in own),
+            )
             yield TargetShare(
                 target=name,
                 role=roles.get(name, "fallback"),
                 device=backend.device,
-                regions=len({graph.homes[node].region for node in own}),
+                regions=len({graph.locations[node].region for node in own}),
                 nodes=nodes,
                 node_share=nodes / max(all_nodes, 1),
                 operations=operations,
@@ -105,10 +127,10 @@ def _shares(graph: PlacedGraph, target_set: TargetSet) -> Iterator[TargetShare]:
             )
 
 
-def _regions(graph: PlacedGraph) -> Iterator[WeighedRegion]:
+def _region_costs(graph: PlacedGraph) -> Iterator[RegionCost]:
     for region in regions_of(graph.module):
         function = graph.module.functions[region.symbol]
-        yield WeighedRegion(
+        yield RegionCost(
             **vars(region),
             operations=sum(graph.operations[node] for node in graph.regions[region.symbol]),
             bytes_in=bytes_of(function.params),
@@ -121,3 +143,103 @@ def _near_misses(steps: list[OfferedOp]) -> Iterator[Rejection]:
         for target, miss in step.near_misses.items():
             for node, op in zip(step.nodes, step.ops, strict=True):
                 yield Rejection(node, op, target, miss)
+
+
+@dataclass(frozen=True)
+class TargetShare:
+    """What one target took. An ONNX node that is split between two counts for both."""
+
+    target: str
+    role: str
+    """The first that it has of "target", "host" and "fallback"."""
+    device: str
+    regions: int
+    nodes: int
+    node_share: float
+    operations: int
+    operation_share: float
+
+
+@dataclass(frozen=True)
+class RegionCost(ReportedRegion):
+    operations: int
+    bytes_in: int
+    """Constants do not count."""
+    bytes_out: int
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A tensor on its way from one target or device to another."""
+
+    value: str
+    source: str
+    target: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class NodeStory:
+    """What became of one ONNX node."""
+
+    node: str
+    op: str
+    steps: dict[int, OfferedOp]
+    """By their positions. There are none if no run computes it."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Where each node of a model runs, why, and what would change that."""
+
+    model: str
+    nodes: int
+    """How many of the model's nodes run on a backend."""
+    operations: int
+    open_sizes: list[str]
+    """Each counts as 1 in every figure."""
+    targets: list[TargetShare]
+    regions: list[RegionCost]
+    crossings: list[Crossing]
+    """Between targets."""
+    copies: list[Crossing]
+    """Between devices, the model's inputs and outputs included."""
+    rejected: list[RejectionGroup]
+    near_misses: list[RejectionGroup]
+    splits: list[RegionSplit]
+    suggestions: list[Suggestion]
+    warnings: list[str]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    steps: list[OfferedOp]
+    removed: dict[str, str]
+    """The types of the ONNX nodes that were folded, simplified away or never needed, by name."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the explanation as plain data, ready for `json.dumps`."""
+        plain: dict[str, Any] = msgspec.to_builtins(self)
+        return plain
+
+    def node(self, name: str) -> NodeStory:
+        """Tell what became of the ONNX node with this name."""
+        arguments.of_type("a node", name, str, "given by its name")
+        steps = {i: step for i, step in enumerate(self.steps) if name in step.nodes}
+        for step in steps.values():
+            return NodeStory(name, step.ops[step.nodes.index(name)], steps)
+        if name in self.removed:
+            return NodeStory(name, self.removed[name], {})
+        raise OptionError(f"the model has no node {name!r}{self._suggest_nodes(name)}")
+
+    def save_html(
+        self, path: str | os.PathLike[str], seconds: Mapping[str, float] | None = None
+    ) -> None:
+        """Write one page that needs no network. `seconds` has a profile's times by ONNX node."""
+        write_page(path, self.to_dict(), self.steps, seconds)
+
+    def _suggest_nodes(self, name: str) -> str:
+        names = list(dict.fromkeys(node for step in self.steps for node in step.nodes))
+        makers = [s for s in self.steps if any(tensor.name == name for tensor in s.outputs)]
+        close = [node for step in makers for node in step.nodes[-1:]]
+        close = close or [node for node in names if name in node][:3]
+        close = close or nearest(name, names, count=3)
+        return f". {did_you_mean(close)}" if close else ""

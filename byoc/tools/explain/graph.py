@@ -1,7 +1,5 @@
 """A partitioned model as one flat graph, and its ops as plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,17 +18,17 @@ from core_ir.graph import (
     Constant,
     Function,
     Node,
-    Origin,
     Value,
 )
 from core_ir.rewrite import parts_of, rewired
 from core_ir.text.literals import attribute_text
+from core_ir.types import Origin
 
 _BODIES = {IF: ("first branch", "second branch"), WHILE: ("body",)}
 
 
 @dataclass(frozen=True)
-class Home:
+class Location:
     """Where a node is."""
 
     region: str | None = None
@@ -43,18 +41,21 @@ class Home:
 
 
 class PlacedGraph:
-    """Regions, matches and bodies are inlined, and copies left out. Control flow follows the nodes
-    of its bodies, and reads their results. So each region is a run of consecutive nodes."""
+    """A partitioned model with its regions, matches and bodies inlined, and copies left out.
+
+    Control flow follows the nodes of its bodies, and reads their results. So each region is a run
+    of consecutive nodes.
+    """
 
     def __init__(self, partitioned: Partitioned) -> None:
         self.module = partitioned.module
         self.declined = [r for r in partitioned.remarks if isinstance(r, Declined)]
-        self.homes: dict[Node, Home] = {}
+        self.locations: dict[Node, Location] = {}
         self._aliases: dict[Value, Value] = {}
         main = self.module.main
         results = self._inline(main, ())
         self.copies = [n for n in main.all_nodes if n.op == DEVICE_COPY]
-        self.function = Function(main.name, main.params, tuple(self.homes), tuple(results))
+        self.function = Function(main.name, main.params, tuple(self.locations), tuple(results))
         self.nodes = self.function.nodes
         self.position = {node: i for i, node in enumerate(self.nodes)}
 
@@ -70,7 +71,7 @@ class PlacedGraph:
                 for inner, kind in zip(node.bodies, _BODIES.get(node.op, ()), strict=True):
                     self._aliases.update(zip(inner.params, node.operands[1:], strict=True))
                     inputs += self._inline(inner, (*body, f"the {kind} of {node.shown}"))
-                self.homes[replace(node, inputs=tuple(inputs), bodies=())] = Home(body=body)
+                self.locations[replace(node, inputs=tuple(inputs), bodies=())] = Location(body=body)
         return [self._aliases.get(value, value) for value in function.results]
 
     def _inline_region(self, call: Node, body: tuple[str, ...]) -> None:
@@ -78,19 +79,18 @@ class PlacedGraph:
         for node in parts_of(replace(call, op=FUSED, bodies=(region,))):
             if node.op == FUSED:
                 match = tuple(parts_of(node))
-                self.homes |= dict.fromkeys(
-                    match, Home(region.name, body, node.attrs["rule"], match)
-                )
+                location = Location(region.name, body, node.attrs["rule"], match)
+                self.locations |= dict.fromkeys(match, location)
             else:
-                self.homes[node] = Home(region.name, body)
+                self.locations[node] = Location(region.name, body)
 
     @cached_property
     def regions(self) -> Mapping[str, list[Node]]:
-        """The nodes of each, in the order in which they run."""
+        """Map each region to its nodes, in the order in which they run."""
         regions: dict[str, list[Node]] = {}
-        for node, home in self.homes.items():
-            if home.region is not None:
-                regions.setdefault(home.region, []).append(node)
+        for node, location in self.locations.items():
+            if location.region is not None:
+                regions.setdefault(location.region, []).append(node)
         return regions
 
     @cached_property
@@ -98,12 +98,12 @@ class PlacedGraph:
         return {node: at_sizes(operation_count(node)) for node in self.nodes}
 
     def share_of(self, nodes: Iterable[Node]) -> float:
-        """Their share of the model's arithmetic."""
+        """Give some nodes' share of the model's arithmetic."""
         return sum(self.operations[node] for node in nodes) / max(sum(self.operations.values()), 1)
 
     @cached_property
     def crossings(self) -> Mapping[tuple[Value, str], str]:
-        """Each value with each other target that reads it, and the target that computes it."""
+        """Map each value, with each other target that reads it, to the target that computes it."""
         return {
             (value, node.target): source.target
             for node in self.nodes
@@ -116,8 +116,8 @@ class PlacedGraph:
 
     @cached_property
     def reasons(self) -> Mapping[Node, Mapping[str, Reason]]:
-        """What each target that declined a node said: of it or, if it was not offered as it is
-        now, of the ONNX node that it is a part of."""
+        """Map each node to why each target declined it or, if it was not offered as it is now,
+        the ONNX node that it is a part of."""
         exact: dict[object, dict[str, Reason]] = {}
         of_origin: dict[Origin, dict[str, Reason]] = {}
         present = {_identity(node) for node in self.nodes}
@@ -135,7 +135,7 @@ class PlacedGraph:
         return reasons
 
     def sources(self, node: Node) -> list[Node]:
-        """What a node waits for. A loop's body does not wait for the loop that binds its sizes."""
+        """List what a node waits for. A body does not wait for the loop that binds its sizes."""
         return [s for s in self.function.sources(node) if self.position[s] < self.position[node]]
 
 
@@ -144,7 +144,7 @@ def bytes_of(values: Iterable[Value]) -> int:
 
 
 def _identity(node: Node) -> object:
-    """What stays the same when partitioning copies a node."""
+    """Make a key for a node that stays the same when partitioning copies it."""
     return node.op, node.origins, tuple(value.name for value in node.outputs)
 
 
@@ -183,28 +183,30 @@ class OfferedOp:
     """Both are by target."""
 
 
-def steps_of(graph: PlacedGraph, misses: Mapping[str, Mapping[Node, str]]) -> Iterator[OfferedOp]:
-    for node, home in graph.homes.items():
+def offered_ops(
+    graph: PlacedGraph, misses: Mapping[str, Mapping[Node, str]]
+) -> Iterator[OfferedOp]:
+    for node, location in graph.locations.items():
         attrs = {} if node.op in EXECUTOR_OPS else node.attrs
         yield OfferedOp(
             op=node.op,
             nodes=[origin.node for origin in node.origins],
             ops=[origin.op for origin in node.origins],
             target=node.target,
-            region=home.region,
-            inside=list(home.body),
-            rule=home.rule,
-            match=[graph.position[each] for each in home.match],
+            region=location.region,
+            inside=list(location.body),
+            rule=location.rule,
+            match=[graph.position[each] for each in location.match],
             attributes={name: attribute_text(value) for name, value in attrs.items()},
-            inputs=[tensor_of(graph, value) for value in node.operands],
-            outputs=[tensor_of(graph, value) for value in node.outputs],
+            inputs=[tensor_info(graph, value) for value in node.operands],
+            outputs=[tensor_info(graph, value) for value in node.outputs],
             operations=graph.operations[node],
             declined={target: why.text for target, why in graph.reasons[node].items()},
             near_misses={target: own[node] for target, own in misses.items() if node in own},
         )
 
 
-def tensor_of(graph: PlacedGraph, value: Value, name: str | None = None) -> TensorInfo:
+def tensor_info(graph: PlacedGraph, value: Value, name: str | None = None) -> TensorInfo:
     producer = graph.function.producers.get(value)
     source = None if producer is None else graph.position[producer]
     is_constant = isinstance(value, Constant)

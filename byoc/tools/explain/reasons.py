@@ -1,7 +1,5 @@
 """Why a placement is as it is: the rules that nearly matched, and what keeps regions apart."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,6 +14,7 @@ from core_ir.rewrite import origins_of
 
 
 def nearest_misses(graph: PlacedGraph, candidate: Candidate) -> dict[Node, str]:
+    """Describe, for each node that no pattern of a target fits, the rule that came nearest."""
     left = {
         node
         for node, reasons in graph.reasons.items()
@@ -25,17 +24,17 @@ def nearest_misses(graph: PlacedGraph, candidate: Candidate) -> dict[Node, str]:
     for rule in candidate.rules:
         if not isinstance(rule, Rule):
             continue
-        roots = _within_reach(graph, left, ops_of(rule.pattern))
+        roots = _possible_roots(graph, left, ops_of(rule.pattern))
         misses = near_misses(rule.pattern, graph.function, roots)
-        for miss in [*_outbid(graph, candidate, rule, roots, left), *misses]:
-            for node in _concerned(graph, miss, left):
+        for miss in [*_lost_matches(graph, candidate, rule, roots, left), *misses]:
+            for node in _nodes_explained(graph, miss, left):
                 if node not in nearest or _nearness(miss) > _nearness(nearest[node][1]):
                     nearest[node] = rule, miss
     return {node: f"the rule {rule.name!r} {miss}" for node, (rule, miss) in nearest.items()}
 
 
-def _within_reach(graph: PlacedGraph, left: set[Node], ops: set[str]) -> list[Node]:
-    """Where a miss can end that involves a node which was left."""
+def _possible_roots(graph: PlacedGraph, left: set[Node], ops: set[str]) -> list[Node]:
+    """List the nodes at which a near miss can end that involves a node which was left."""
     involved = {node for node in left if node.op in ops}
     roots = []
     for node in graph.nodes:
@@ -48,27 +47,27 @@ def _within_reach(graph: PlacedGraph, left: set[Node], ops: set[str]) -> list[No
     return roots
 
 
-def _outbid(
+def _lost_matches(
     graph: PlacedGraph, candidate: Candidate, rule: Rule, roots: Iterable[Node], left: set[Node]
 ) -> Iterator[NearMiss]:
-    """The matches that are whole, but of which the target could not have every node."""
+    """Yield the matches that are whole, but of which the target could not have every node."""
     for root in roots:
         for match in matches(rule.pattern, graph.function, root):
             for node in match.nodes:
                 if node not in left:
-                    fate = _fate(graph, candidate.name, node)
+                    fate = _why_not_taken(graph, candidate.name, node)
                     yield NearMiss(match.nodes, root, f"{node.op} {fate}")
 
 
-def _fate(graph: PlacedGraph, target: str, node: Node) -> str:
+def _why_not_taken(graph: PlacedGraph, target: str, node: Node) -> str:
     if reason := graph.reasons[node].get(target):
         return f"was declined: {reason}"
     return "went into another match" if node.target == target else f"went to {node.target}"
 
 
-def _concerned(graph: PlacedGraph, miss: NearMiss, left: set[Node]) -> list[Node]:
-    """The nodes whose being left the miss explains."""
-    if len({graph.homes[node].body for node in (*miss.matched, miss.at)}) > 1:
+def _nodes_explained(graph: PlacedGraph, miss: NearMiss, left: set[Node]) -> list[Node]:
+    """List the nodes that were left because of this near miss."""
+    if len({graph.locations[node].body for node in (*miss.matched, miss.at)}) > 1:
         return []
     concerned = [node for node in miss.matched if node in left]
     # Some op follows every match, and few are near to the one that is wanted.
@@ -98,28 +97,20 @@ class RegionSplit:
     """The ONNX nodes that keep them apart."""
 
 
-def splits_of(graph: PlacedGraph) -> Iterator[RegionSplit]:
-    for target, first, second in _neighbours(graph):
-        reason, between = _obstacle(graph, graph.regions[first], graph.regions[second])
-        yield RegionSplit(target, first, second, reason, [o.node for o in origins_of(between)])
-
-
-def obstacles_of(graph: PlacedGraph) -> Iterator[tuple[str, list[Node]]]:
-    """For each split, its target and the nodes that keep its regions apart."""
-    for target, first, second in _neighbours(graph):
-        yield target, _obstacle(graph, graph.regions[first], graph.regions[second])[1]
-
-
-def _neighbours(graph: PlacedGraph) -> Iterator[tuple[str, str, str]]:
+def splits_of(graph: PlacedGraph) -> Iterator[tuple[RegionSplit, list[Node]]]:
+    """Yield each pair of neighbouring regions of a target, with the nodes that keep them apart."""
     previous: dict[str, str] = {}
     for symbol, nodes in graph.regions.items():
-        if (target := str(nodes[0].target)) in previous:
-            yield target, previous[target], symbol
+        if first := previous.get(target := str(nodes[0].target)):
+            reason, between = _obstacle(graph, graph.regions[first], nodes)
+            names = [origin.node for origin in origins_of(between)]
+            yield RegionSplit(target, first, symbol, reason, names), between
         previous[target] = symbol
 
 
 def _obstacle(graph: PlacedGraph, first: list[Node], second: list[Node]) -> tuple[str, list[Node]]:
-    if graph.homes[first[0]].body != graph.homes[second[0]].body:
+    """Say why two regions of a target did not merge, and which nodes are in the way."""
+    if graph.locations[first[0]].body != graph.locations[second[0]].body:
         return "they are not in the same body of control flow", []
     gap = graph.nodes[graph.position[first[-1]] + 1 : graph.position[second[0]]]
     after_first = set(first)
@@ -131,16 +122,16 @@ def _obstacle(graph: PlacedGraph, first: list[Node], second: list[Node]) -> tupl
         if node in needed:
             needed.update(graph.sources(node))
     if path := [node for node in gap if node in after_first and node in needed]:
-        return f"a path from one to the other leads through {_described(path)}", path
+        return f"a path from one to the other leads through {_ops_by_target(path)}", path
     if awaited := [node for node in gap if node in needed]:
-        reason = f"the second needs {_described(awaited)}, in a region that waits for the first"
+        reason = f"the second needs {_ops_by_target(awaited)}, in a region that waits for the first"
         return reason, awaited
     if gap:
         return "the regions between them depend on the first, and the second on those", []
     return "the debug executor gives each of the host's ops a region", []
 
 
-def _described(nodes: list[Node]) -> str:
+def _ops_by_target(nodes: list[Node]) -> str:
     places = dict.fromkeys(node.target or "the executor" for node in nodes)
     return " and ".join(
         f"{tally(n.op for n in nodes if (n.target or 'the executor') == place)} on {place}"

@@ -16,7 +16,7 @@ from byoc.support import progress
 from byoc.support.wording import counted, percent
 from byoc.target import Target
 from byoc.tools.explain.graph import PlacedGraph, bytes_of
-from byoc.tools.explain.reasons import obstacles_of
+from byoc.tools.explain.reasons import splits_of
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.graph import IRModule
 from core_ir.near_miss import listed
@@ -60,6 +60,8 @@ class Addition:
 
 @dataclass(frozen=True)
 class WhatIf:
+    """The outcome of placing the model with an `Addition` of ops to a target."""
+
     addition: Addition
     target_set: TargetSet
     outcome: Outcome
@@ -68,7 +70,7 @@ class WhatIf:
 
 
 class WhatIfPlacer:
-    """All are greedy, since a search cannot time kernels that nobody has written."""
+    """Places a model as if a target took more ops: greedily, as unwritten kernels have no times."""
 
     def __init__(self, build: Build, module: IRModule, graph: PlacedGraph) -> None:
         self._build, self._module = build, module
@@ -77,7 +79,7 @@ class WhatIfPlacer:
         self._caveat = None if is_greedy else "Both figures are the greedy strategy's."
 
     def of_one_op(self, target: str, op: str) -> WhatIf:
-        """If `ops=` held the op back, the target's own rules for it are tried first."""
+        """Try adding one op. If `ops=` held it back, the target's own rules for it go first."""
         if not _candidate(self._build.target_set, target).target.allows(op):
             trial = self.run(Addition(target, (op,), frozenset()))
             if trial.gained:
@@ -87,14 +89,13 @@ class WhatIfPlacer:
     def run(self, addition: Addition, on_top_of: WhatIf | None = None) -> WhatIf:
         target_set = on_top_of.target_set if on_top_of else self._build.target_set
         target, caveat = addition.target, self._caveat
-        candidate = _extended(_candidate(target_set, target), addition)
+        candidate = _with_addition(_candidate(target_set, target), addition)
         try:
             graph = self._placed(target_set := _with_candidate(target_set, candidate))
         except PluginError as error:  # a check met an op that it has never had to deal with
             caveat = f"This assumes that each region is accepted, since {error}"
-            graph = self._placed(
-                target_set := _with_candidate(target_set, _accepting_regions(candidate))
-            )
+            target_set = _with_candidate(target_set, _without_region_check(candidate))
+            graph = self._placed(target_set)
         except (OptionError, UnsupportedError):  # it breaks a pin, or leaves a part that all lack
             unchanged = WhatIf(addition, target_set, Outcome.of(self.baseline, target), [], None)
             return on_top_of or unchanged
@@ -114,19 +115,18 @@ def _candidate(target_set: TargetSet, name: str) -> Candidate:
 def _with_candidate(target_set: TargetSet, new: Candidate) -> TargetSet:
     if not target_set.targets:
         return replace(target_set, host=new)
-    return replace(
-        target_set, targets=tuple(new if c.name == new.name else c for c in target_set.targets)
-    )
+    targets = tuple(new if c.name == new.name else c for c in target_set.targets)
+    return replace(target_set, targets=targets)
 
 
-def _extended(candidate: Candidate, addition: Addition) -> Candidate:
+def _with_addition(candidate: Candidate, addition: Addition) -> Candidate:
     ops, options = candidate.target.ops, candidate.target.options
     target = Target(candidate.name, None if ops is None else (*ops, *addition.ops), **options)
     rule = Rule.each_op(lambda node: node.op in addition.with_rules)
     return replace(candidate, target=target, rules=(*candidate.rules, rule))
 
 
-def _accepting_regions(candidate: Candidate) -> Candidate:
+def _without_region_check(candidate: Candidate) -> Candidate:
     backend = copy.copy(candidate.backend)
     vars(backend)["check_region"] = lambda region: True
     return replace(candidate, backend=backend)
@@ -149,51 +149,56 @@ class Suggestion:
 
 
 def suggestions_for(build: Build, module: IRModule, graph: PlacedGraph) -> list[Suggestion]:
-    """The best first. With no target, they are for the host."""
-    trials = WhatIfPlacer(build, module, graph)
+    """Rank the ops that each target, or with none the host, could take next, the best first."""
+    placer = WhatIfPlacer(build, module, graph)
     names = [candidate.name for candidate in build.target_set.targets or (build.target_set.host,)]
-    before = {name: Outcome.of(trials.baseline, name) for name in names}
-    declined = trials.baseline.declined
+    before = {name: Outcome.of(placer.baseline, name) for name in names}
+    declined = placer.baseline.declined
     lacks = dict.fromkeys((r.target, r.node.op) for r in declined if r.target in names)
-    alone = {lack: trials.of_one_op(*lack) for lack in progress.track(lacks, "Trying ops")}
+    alone = {lack: placer.of_one_op(*lack) for lack in progress.track(lacks, "Trying ops")}
     found = [trial for trial in alone.values() if trial.gained]
-    found += _combinations(trials, alone, before)
+    found += _combinations(placer, alone, before)
     found.sort(key=lambda trial: _merit(before[trial.addition.target], trial), reverse=True)
-    return list(_accumulated(trials, found, before))
+    return list(_ranked_suggestions(placer, found, before))
 
 
 def _combinations(
-    trials: WhatIfPlacer, alone: Mapping[tuple[str, str], WhatIf], before: Mapping[str, Outcome]
+    placer: WhatIfPlacer, alone: Mapping[tuple[str, str], WhatIf], before: Mapping[str, Outcome]
 ) -> Iterator[WhatIf]:
-    """A few ops that lie between two regions, if together they save more than each does."""
+    """Yield sets of a few ops between two regions, if together they save more than each does."""
     blocking = Counter(
-        (target, ops)
-        for target, nodes in obstacles_of(trials.baseline)
+        (split.target, ops)
+        for split, nodes in splits_of(placer.baseline)
         if 1 < len(ops := tuple(sorted({node.op for node in nodes}))) <= _MOST_OPS_AT_ONCE
-        and all((target, op) in alone for op in ops)
+        and all((split.target, op) in alone for op in ops)
     )
     for (target, ops), _ in blocking.most_common(_MOST_COMBINATIONS):
         singles = [alone[target, op] for op in ops]
         with_rules = frozenset(op for single in singles for op in single.addition.with_rules)
-        trial = trials.run(Addition(target, ops, with_rules))
-        if _saved(before[target], trial) > sum(_saved(before[target], s) for s in singles):
+        trial = placer.run(Addition(target, ops, with_rules))
+        together, *apart = (_regions_saved(before[target], each) for each in (trial, *singles))
+        if together > sum(apart):
             yield trial
 
 
-def _saved(before: Outcome, trial: WhatIf) -> int:
+def _regions_saved(before: Outcome, trial: WhatIf) -> int:
     return max(before.regions - trial.outcome.regions, 0)
 
 
 def _merit(before: Outcome, trial: WhatIf) -> tuple[float, int, int]:
-    """For each op, the share of the arithmetic that moves plus the share of the regions saved."""
+    """Score a trial: for each op, the share of arithmetic that moves plus that of regions saved."""
     after = trial.outcome
-    gain = after.operation_share - before.operation_share + _saved(before, trial) / before.regions
+    gain = (
+        after.operation_share
+        - before.operation_share
+        + _regions_saved(before, trial) / before.regions
+    )
     less_crossing = before.crossing_bytes - after.crossing_bytes
     return round(gain / len(trial.addition.ops), 3), less_crossing, len(trial.gained)
 
 
-def _accumulated(
-    trials: WhatIfPlacer, ranked: list[WhatIf], before: Mapping[str, Outcome]
+def _ranked_suggestions(
+    placer: WhatIfPlacer, ranked: list[WhatIf], before: Mapping[str, Outcome]
 ) -> Iterator[Suggestion]:
     so_far: dict[str, WhatIf] = {}
     suggested: set[tuple[str, str]] = set()
@@ -203,15 +208,15 @@ def _accumulated(
             continue
         suggested.update(lacks)
         above = so_far.get(target)
-        so_far[target] = together = trials.run(trial.addition, above) if above else trial
-        summary = f"With {listed(ops, 'and')}, {_changes(before[target], trial.outcome)}."
+        so_far[target] = together = placer.run(trial.addition, above) if above else trial
+        summary = f"With {listed(ops, 'and')}, {_describe_changes(before[target], trial.outcome)}."
         if above and together.outcome.regions < min(above.outcome.regions, trial.outcome.regions):
             summary += f" With those above too, {counted(together.outcome.regions, 'region')}."
         outcomes = before[target], trial.outcome, together.outcome
         yield Suggestion(target, ops, trial.gained, summary, *outcomes, trial.caveat)
 
 
-def _changes(before: Outcome, after: Outcome) -> str:
+def _describe_changes(before: Outcome, after: Outcome) -> str:
     changes = []
     if after.regions != before.regions:
         start = counted(before.regions, "region becomes", "regions become")

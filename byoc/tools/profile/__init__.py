@@ -1,13 +1,10 @@
 """`byoc.profile`: build a model and time it, beside a build for the host alone."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import median
-from timeit import repeat
 from typing import Any
 
 from byoc.building.build import BuiltArtifact
@@ -15,13 +12,13 @@ from byoc.driver import configure
 from byoc.frontend.source import Source
 from byoc.placement.targets import TargetSet
 from byoc.report import warn_of
-from byoc.running.arrays import Inputs
-from byoc.running.loading import Devices, LoadOptions
+from byoc.running.inputs import Devices, Inputs, LoadOptions
 from byoc.running.workload import Workload
 from byoc.support import arguments, progress
+from byoc.support.timing import time_calls
+from byoc.support.wording import and_more
 from byoc.target import Target
-from byoc.tools.profile.accounts import Accounts, trace_of
-from byoc.tools.profile.result import Profile, RegionTime, chief_node
+from byoc.tools.profile.attribution import Profile, RegionTime, TimeAttribution, main_node, trace_of
 from core_ir.cost import at_sizes, operation_count
 from json_runtime.execute.timeline import timed
 from json_runtime.format.program import If
@@ -49,24 +46,20 @@ def profile(
     """Build a model as `partition_and_build` does, and time each of its kernels, copies and hooks.
 
     Args:
-        inputs: Arrays by name, or an .npz file. Without them, seeded values.
         runs: Each time is the median of this many, after a warm-up.
-        threads, devices: As in `load`.
-        simulate: Give each device the option `simulate=True`.
-        keep_open: Compile for any value of the sizes that `shapes` leaves open. By default the
-            inputs' shapes fix them.
+        inputs, threads, devices, simulate, keep_open: As in `verify`.
         options: The others of `partition_and_build`.
     """
     arguments.integer("runs", runs, least=1)
-    build, loading = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
+    build, load_options = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
     work = Workload.of(model, build, inputs, keep_open)
     partitioned, artifact = build.compile_with_fallback(module := work.simplified(build))
-    with loading.load(artifact) as loaded:
-        times = repeat(partial(loaded.run, work.feeds), number=1, repeat=_WARM_UP_RUNS + runs)
-    measure = partial(_measure, work, runs, loaded.threads, loading)
+    with load_options.load(artifact) as loaded:
+        seconds = time_calls(partial(loaded.run, work.feeds), runs, warm_up=_WARM_UP_RUNS)
+    measure = partial(_time_steps, work, runs, loaded.threads, load_options)
     plain = replace(build.greedy_with(build.target_set), executor="auto")
-    accounts = measure(artifact if _can_be_stepped(artifact) else plain.finish(partitioned))
-    weights, regions = _operations_by_node(work), list(accounts.regions())
+    times = measure(artifact if _can_be_stepped(artifact) else plain.finish(partitioned))
+    weights, regions = _operations_by_node(work), list(times.regions())
     host = build.target_set.host.name
     if any(region.target != host for region in regions):
         alone = plain.greedy_with(_host_first(build.target_set)).compile(module)
@@ -78,38 +71,42 @@ def profile(
             else replace(region, host_seconds=sum(on_host.get(node, 0) for node in region.nodes))
             for region in regions
         ]
-    warnings = [*artifact.report.warnings, *filter(None, map(_warning, regions))]
+    warnings = [
+        *artifact.report.warnings,
+        *filter(None, map(_warning_if_slower_than_host, regions)),
+    ]
     warn_of(warnings)
     return Profile(
         executor=artifact.executor,
         threads=loaded.threads,
         runs=runs,
-        inputs=work.types,
-        seconds=median(times[_WARM_UP_RUNS:]),
+        inputs=work.input_types,
+        seconds=median(seconds),
         regions=regions,
-        steps=list(accounts.steps.values()),
-        seconds_by_node=accounts.seconds_by_node(weights),
+        steps=list(times.steps.values()),
+        seconds_by_node=times.seconds_by_node(weights),
         warnings=warnings,
-        trace=trace_of(accounts, artifact.report.regions),
+        trace=trace_of(times, artifact.report.regions),
     )
 
 
-def _measure(
-    work: Workload, runs: int, threads: int, loading: LoadOptions, artifact: BuiltArtifact
-) -> Accounts:
-    with timed(artifact, threads, loading.narrowed_to(artifact).options_for(artifact)) as run:
+def _time_steps(
+    work: Workload, runs: int, threads: int, load_options: LoadOptions, artifact: BuiltArtifact
+) -> TimeAttribution:
+    devices = load_options.narrowed_to(artifact).device_options(artifact)
+    with timed(artifact, threads, devices) as run:
         spans = [run(work.feeds) for _ in progress.track(range(_WARM_UP_RUNS + runs), "Timing")]
-    return Accounts(artifact, spans[_WARM_UP_RUNS:])
+    return TimeAttribution(artifact, spans[_WARM_UP_RUNS:])
 
 
 def _can_be_stepped(artifact: BuiltArtifact) -> bool:
-    """aot's branches share their buffers in a way that only its own function can follow."""
+    """Whether steps can be timed singly. aot's branches share buffers as only it can follow."""
     has_branch = any(isinstance(each, If) for each in artifact.program.instructions)
     return not (artifact.executor == "aot" and has_branch)
 
 
 def _host_first(target_set: TargetSet) -> TargetSet:
-    """The targets stay, for the ops that the host lacks."""
+    """Give the host the top priority. The targets stay, for the ops that it lacks."""
     host = replace(target_set.host, target=Target(target_set.host.name))
     others = (target for target in target_set.targets if target.name != host.name)
     return replace(target_set, targets=(host, *others), pins={})
@@ -123,12 +120,11 @@ def _operations_by_node(work: Workload) -> Mapping[str, int]:
     return counts
 
 
-def _warning(region: RegionTime) -> str | None:
+def _warning_if_slower_than_host(region: RegionTime) -> str | None:
     on_host = region.host_seconds
     if on_host is None or region.seconds <= on_host * _NOISE_FACTOR + _NOISE_SECONDS:
         return None
-    others = f" and {len(region.nodes) - 1} more" if region.nodes[1:] else ""
-    nodes = f"{chief_node(region.nodes, region.ops) or region.symbol}{others}"
+    nodes = f"{main_node(region.nodes, region.ops) or region.symbol}{and_more(region.nodes)}"
     around = region.copy_seconds + region.hook_seconds
     overhead = f", {around * 1e3:.3f} ms of it in copies and hooks" if around else ""
     return (

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +18,38 @@ from byoc.driver import configure
 from byoc.frontend.source import Source
 from byoc.passes import SIMPLIFY
 from byoc.report import warn_of
-from byoc.running.arrays import Inputs
-from byoc.running.loading import Devices, LoadOptions
+from byoc.running.comparison import Status, Verdict, worst
+from byoc.running.inputs import Devices, Inputs, LoadOptions
 from byoc.running.workload import Workload, sizes_of
 from byoc.support import arguments, progress
 from byoc.support.isolation import LONGEST_WAIT
-from byoc.support.wording import and_more
+from byoc.support.wording import and_more, tally
 from byoc.target import Target
-from byoc.tools.verify.narrowing import BackendUnderTest, Cutter, RegionBisector
+from byoc.tools.verify.narrowing import RegionBisector, RegionCall
 from byoc.tools.verify.reference import (
     EVALUATOR,
     ONNXRUNTIME,
     Reference,
-    compared,
-    expected_of,
-    expected_of_model,
-    judged,
+    compare_all,
+    compare_allowing_rounding,
+    run_reference,
+    run_reference_on_file,
 )
-from byoc.tools.verify.reproducer import write_reproducer
-from byoc.tools.verify.result import Finding, RegionCheck, Verdict, Verification, worst
-from byoc.tools.verify.runner import Runner
-from core_ir.graph import CALL, Function, IRModule, Node, Origin
+from byoc.tools.verify.runner import BackendUnderTest, Runner
+from core_ir.dim import Symbol
+from core_ir.graph import CALL, Function, IRModule, Node
 from core_ir.rewrite import origins_of
-from core_ir.types import Array, DType
+from core_ir.types import Array, DType, Origin, TensorType
+from json_runtime.format.records import described
 
 __all__ = ["Verification", "verify"]
+
+_VERBS = {
+    "wrong": "gives a wrong result for",
+    "error": "fails on",
+    "crash": "crashes the process on",
+    "hang": "hangs on",
+}
 
 
 def verify(
@@ -76,49 +83,50 @@ def verify(
     """
     arguments.choice("reference", reference, ["auto", ONNXRUNTIME, EVALUATOR])
     folder = arguments.optional_path("reproducers", reproducers)
-    build, loading = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
-    runner = Runner(build, loading, min(arguments.seconds("timeout", timeout), LONGEST_WAIT))
+    build, load_options = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
+    runner = Runner(build, load_options, min(arguments.seconds("timeout", timeout), LONGEST_WAIT))
     work = Workload.of(model, build, inputs, keep_open, seed)
     module = work.simplified(build)
     partitioned = build.partition(module)
     require_everything(partitioned, build.require)
     warnings = warnings_of(partitioned, build.target_set)
     precision = _coarsest_precision(build, partitioned.module)
-    expected, reference = expected_of_model(reference, model, work.module, work.feeds, warnings)
+    expected, reference = run_reference_on_file(reference, model, work.module, work.feeds, warnings)
     names = module.output_names or [result.name for result in module.main.results]
-    warnings += _unjudged(dict(zip(names, expected, strict=True)))
+    warnings += _nan_warnings(dict(zip(names, expected, strict=True)))
 
-    walk = RegionWalk(partitioned.module, work.feeds, build, runner, reference, folder)
+    backends = {name: BackendUnderTest(name, build, runner) for name in build.target_set.backends}
+    sizes = sizes_of(partitioned.module, work.feeds)
+    checker = RegionChecker(partitioned.module, sizes, backends, reference, folder)
     try:
         got = runner.run(partitioned, work.feeds, is_whole=True)
-        walk.function(partitioned.module.main, list(work.feeds.values()))
+        checker.function(partitioned.module.main, list(work.feeds.values()))
     finally:
-        runner.start_afresh()
+        runner.stop()
 
-    findings = list(walk.findings.values())
+    findings = list(checker.findings.values())
     if isinstance(got, Verdict):
         verdicts = [got] * len(names)
     elif findings:
-        verdicts = [compared(*pair, precision) for pair in zip(got, expected, strict=True)]
+        verdicts = compare_all(got, expected, precision)
     else:
-        verdicts = judged(module, work.feeds, got, expected, precision)
+        verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision)
     outputs = dict(zip(names, verdicts, strict=True))
     if not findings and not all(verdict.passes for verdict in verdicts):
-        findings = [_unexplained(work, outputs, expected, precision)]
-    warnings += _untried(build, partitioned.module, walk)
+        findings = [_whole_model_finding(work, outputs, expected, precision)]
+    warnings += _coverage_warnings(build, partitioned.module, checker.checks)
     warn_of(warnings)
-    checks = list(walk.checks.values())
-    return Verification(reference, work.types, outputs, checks, findings, warnings)
+    checks = list(checker.checks.values())
+    return Verification(reference, work.input_types, outputs, checks, findings, warnings)
 
 
 def _coarsest_precision(build: Build, partitioned: IRModule) -> str:
-    used = [
-        build.target_set.backends[str(region.target)].precision for region in partitioned.regions
-    ]
+    backends = build.target_set.backends
+    used = [backends[str(region.target)].precision for region in partitioned.regions]
     return max(["fp32", *used], key=lambda precision: tolerance_of(DType.FLOAT32, precision))
 
 
-def _unjudged(expected: Mapping[str, Array]) -> Iterator[str]:
+def _nan_warnings(expected: Mapping[str, Array]) -> Iterator[str]:
     for name, array in expected.items():
         if array.dtype.kind == "f" and (count := np.isnan(array).sum()):
             yield (
@@ -127,57 +135,59 @@ def _unjudged(expected: Mapping[str, Array]) -> Iterator[str]:
             )
 
 
-def _untried(build: Build, partitioned: IRModule, walk: RegionWalk) -> Iterator[str]:
+def _coverage_warnings(
+    build: Build, partitioned: IRModule, checked: Container[str]
+) -> Iterator[str]:
     used = {region.target for region in partitioned.regions}
     for target in build.target_set.targets:
         if target.name not in used:
             yield f"the target {target.name!r} took no node, so nothing is known of it"
-    if missed := [r.name for r in partitioned.regions if r.name not in walk.checks]:
+    if missed := [r.name for r in partitioned.regions if r.name not in checked]:
         yield f"the region {missed[0]}{and_more(missed)} did not run alone on these inputs"
 
 
-def _unexplained(
+def _whole_model_finding(
     work: Workload, outputs: Mapping[str, Verdict], expected: list[Array], precision: str
 ) -> Finding:
-    """The model is wrong, and each of its regions is right."""
+    """Explain a wrong model whose regions are all right, by the pass that changed it, if any."""
     name, verdict = next(item for item in outputs.items() if not item[1].passes)
     cause = "Each region is right by itself, but the model as a whole fails."
     if verdict.status != "wrong":
         return Finding(verdict.status, None, f"{cause}\n{verdict.details}")
-    for step, module in _stages(work.module):
-        got, _ = expected_of(module, work.feeds, EVALUATOR)
-        if not all(v.passes for v in judged(module, work.feeds, got, expected, precision)):
+    for step, module in _after_each_pass(work.module):
+        got, _ = run_reference(module, work.feeds, EVALUATOR)
+        verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision)
+        if not worst(verdicts).passes:
             cause = f"No backend is to blame: the model differs from the reference after {step}."
             break
     return Finding("wrong", None, f"{cause}\nThe output {name!r} {verdict.details}")
 
 
-def _stages(module: IRModule) -> Iterator[tuple[str, IRModule]]:
+def _after_each_pass(module: IRModule) -> Iterator[tuple[str, IRModule]]:
     yield "its import", module
     for simplification in SIMPLIFY:
         module = simplification(module)
         yield f"the pass {simplification.__name__}", module
 
 
-class RegionWalk(Reference):
-    """The first fault of each backend is narrowed down. One that hangs is not tried again."""
+class RegionChecker(Reference):
+    """Evaluates a partitioned model with the reference, and checks each region on its backend.
+
+    The first fault of each backend is bisected. One that hangs is not tried again.
+    """
 
     def __init__(
         self,
         partitioned: IRModule,
-        feeds: dict[str, Array],
-        build: Build,
-        runner: Runner,
+        sizes: Mapping[Symbol, int],
+        backends: Mapping[str, BackendUnderTest],
         reference: str,
         folder: Path | None,
     ) -> None:
-        super().__init__(partitioned.functions, sizes_of(partitioned, feeds))
+        super().__init__(partitioned.functions, dict(sizes))
         self.checks: dict[str, RegionCheck] = {}
         self.findings: dict[str, Finding] = {}
-        self._suspects = {
-            name: BackendUnderTest.of(name, build, runner) for name in build.target_set.backends
-        }
-        self._reference, self._folder = reference, folder
+        self._backends, self._reference, self._folder = backends, reference, folder
         self._calls: Counter[str] = Counter()
         self._progress = progress.track(partitioned.regions, "Checking regions")
 
@@ -185,54 +195,120 @@ class RegionWalk(Reference):
         if node.op != CALL:
             return super().node(node, arrays)
         region = self.callees[node.attrs["callee"]]
-        cutter = Cutter(region, [array for array in arrays if array is not None], self.sizes)
+        call = RegionCall(region, [x for x in arrays if x is not None], self.sizes, self._reference)
         self._calls[region.name] += 1
         if self._calls[region.name] == 1:
             next(self._progress)
-        if self._is_due(region):
-            self._check(
-                region, RegionBisector(self._suspects[str(region.target)], cutter, self._reference)
-            )
-        else:
-            whole = cutter.piece(cutter.flat.nodes)
-            expected = expected_of(whole.module, whole.feeds, self._reference)
-            cutter.known |= zip(whole.outputs, expected.arrays, strict=True)
-        return [cutter.known[value] for value in region.results]
+        finding = self.findings.get(target := str(region.target))
+        # In a loop, it is checked at the trips 1, 2, 4, 8 and so on.
+        if self._calls[region.name].bit_count() == 1 and not (finding and finding.status == "hang"):
+            self._check(region, RegionBisector(self._backends[target], call))
+        return [call.values[value] for value in region.results]
 
-    def _is_due(self, region: Function) -> bool:
-        """In a loop, at the trips 1, 2, 4, 8 and so on."""
-        finding = self.findings.get(str(region.target))
-        return self._calls[region.name].bit_count() == 1 and not (
-            finding and finding.status == "hang"
-        )
-
-    def _check(self, region: Function, inquiry: RegionBisector) -> None:
-        if (verdict := inquiry.check()) is None:
+    def _check(self, region: Function, bisector: RegionBisector) -> None:
+        if (verdict := bisector.check()) is None:
             return
-        target = inquiry.suspect.name
+        target, reference = bisector.backend.name, bisector.call.reference
         if not verdict.passes and target not in self.findings:
-            self.findings[target] = self._finding(region, inquiry, verdict)
+            self.findings[target] = self._finding(region, bisector, verdict)
         if earlier := self.checks.get(region.name):
             verdict = worst([earlier.verdict, verdict])
-        names = _names(region.origins)
-        self.checks[region.name] = RegionCheck(
-            region.name, target, *names, inquiry.reference, verdict
-        )
+        names = _nodes_and_ops(region.origins)
+        self.checks[region.name] = RegionCheck(region.name, target, *names, reference, verdict)
 
-    def _finding(self, region: Function, inquiry: RegionBisector, verdict: Verdict) -> Finding:
-        fault = inquiry.narrowed(verdict)
-        nodes, verdict = fault.piece.nodes, fault.verdict
-        claimed, *others = (n for n, parts in inquiry.cutter.parts.items() if {*parts} & {*nodes})
+    def _finding(self, region: Function, bisector: RegionBisector, verdict: Verdict) -> Finding:
+        """Bisect a region's fault, describe it, and save a reproducer if there is a folder."""
+        model, verdict = bisector.bisect(verdict)
+        nodes = model.nodes
+        claimed, *others = (n for n, parts in bisector.call.parts.items() if {*parts} & {*nodes})
         rule = None if others else claimed.attrs.get("rule")
         details = ("Its result " if verdict.status == "wrong" else "") + verdict.details
-        names = *_names(origins_of(nodes)), [node.op.rpartition("::")[2] for node in nodes]
+        names = *_nodes_and_ops(origins_of(nodes)), [node.op.rpartition("::")[2] for node in nodes]
         finding = Finding(verdict.status, region.target, details, region.name, rule, *names)
         if self._folder is None:
             return finding
         summary = str(finding).partition("\n")[0]
-        test, reproduces = write_reproducer(inquiry, fault, summary, self._folder)
-        return replace(finding, reproducer=test, reproduces=reproduces)
+        test, fails = bisector.write_reproducer(model, summary, self._folder)
+        return replace(finding, reproducer=test, reproduces=fails)
 
 
-def _names(origins: Sequence[Origin]) -> tuple[list[str], list[str]]:
+def _nodes_and_ops(origins: Sequence[Origin]) -> tuple[list[str], list[str]]:
     return [origin.node for origin in origins], [origin.op for origin in origins]
+
+
+@dataclass(frozen=True)
+class RegionCheck:
+    """A region that was run by itself, on the reference's inputs."""
+
+    symbol: str
+    target: str
+    nodes: list[str]
+    ops: list[str]
+    reference: str
+    """What it was compared with: the evaluator stands in where onnxruntime lacks an op."""
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault, narrowed down as far as it would go."""
+
+    status: Status
+    target: str | None
+    """None if no single backend is to blame."""
+    details: str
+    region: str | None = None
+    rule: str | None = None
+    """The backend's rule that matched the nodes, if they are a composite."""
+    nodes: list[str] = field(default_factory=list)
+    ops: list[str] = field(default_factory=list)
+    offered_as: list[str] = field(default_factory=list)
+    """The ops that the backend was handed: many of the file's nodes may be one Gelu."""
+    reproducer: Path | None = None
+    """The pytest file, which lies beside its model and inputs."""
+    reproduces: bool = False
+    """Whether that model, read back and built afresh, was seen to fail."""
+
+    def __str__(self) -> str:
+        if self.target is None:
+            return self.details
+        nodes = described(list(map(Origin, self.nodes, self.ops)), str(self.region))
+        rule = f", in its rule {self.rule!r}" if self.rule else ""
+        if sorted(self.offered_as) != sorted(self.ops):
+            nodes += f" (offered as {tally(self.offered_as)})"
+        return f"The backend {self.target!r} {_VERBS[self.status]} {nodes}{rule}.\n{self.details}"
+
+
+@dataclass(frozen=True)
+class Verification:
+    reference: str
+    inputs: Mapping[str, TensorType]
+    outputs: Mapping[str, Verdict]
+    """Of the whole model, by name."""
+    regions: list[RegionCheck]
+    findings: list[Finding]
+    warnings: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        """So that `assert byoc.verify(...)` means what it says."""
+        return self.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data, ready for `json.dumps`."""
+        regions = [asdict(region) for region in self.regions]
+        return {
+            "passed": self.passed,
+            "reference": self.reference,
+            "inputs": {name: list(type_.shape) for name, type_ in self.inputs.items()},
+            "outputs": [{"name": name, **asdict(v)} for name, v in self.outputs.items()],
+            "regions": [region | region.pop("verdict") for region in regions],
+            "findings": [
+                asdict(f) | {"reproducer": f.reproducer and str(f.reproducer)}
+                for f in self.findings
+            ],
+            "warnings": list(self.warnings),
+        }

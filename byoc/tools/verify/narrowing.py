@@ -1,29 +1,31 @@
 """Checking one call of a region, and bisecting a fault in it down to the fewest nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from byoc.building.build import Build
-from byoc.placement.outline import model_of
-from byoc.tools.verify.reference import compared, expected_of, judged
-from byoc.tools.verify.result import Verdict, worst
-from byoc.tools.verify.runner import Outcome, Runner
+from byoc.placement.outline import boundary, model_of
+from byoc.running.comparison import Verdict, worst
+from byoc.support.bisection import minimise
+from byoc.tools.reproducer import save_first_failing, write_test
+from byoc.tools.verify.reference import compare_all, compare_allowing_rounding, run_reference
+from byoc.tools.verify.runner import BackendUnderTest, Outcome
 from core_ir.dim import Symbol, evaluate
-from core_ir.errors import UnsupportedError
-from core_ir.graph import FUSED, Constant, Function, IRModule, Node, Value
+from core_ir.errors import ByocError
+from core_ir.graph import FUSED, Function, IRModule, Node, Value
 from core_ir.rewrite import parts_of
 from core_ir.types import Array
 
-T = TypeVar("T")
-_MOST_TRIED_SINGLY = 12
-
 
 @dataclass(frozen=True)
-class Piece:
+class SubModel:
+    """Some nodes of a region as a model of their own, with the reference's values as inputs."""
+
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     """The region's values that the module's results stand for."""
@@ -31,193 +33,159 @@ class Piece:
     feeds: dict[str, Array]
 
 
-class Cutter:
-    """For one call of a region."""
+class Fault(NamedTuple):
+    model: SubModel
+    verdict: Verdict
+
+
+class RegionCall:
+    """One call of a region: the reference's values in it, and the sub-models cut from it."""
 
     def __init__(
-        self, region: Function, arguments: Sequence[Array], sizes: Mapping[Symbol, int]
+        self,
+        region: Function,
+        arguments: Sequence[Array],
+        sizes: Mapping[Symbol, int],
+        reference: str,
     ) -> None:
         self.parts = {n: parts_of(n) if n.op == FUSED else [n] for n in region.nodes}
         """For each node that the backend was handed, those that its rule matched."""
         self.flat = replace(region, nodes=tuple(chain(*self.parts.values())))
-        self.known: dict[Value, Array] = dict(zip(region.params, arguments, strict=True))
-        """The reference's values. A piece that starts within the region needs them filled in."""
-        self._sizes = sizes
+        self.values: dict[Value, Array] = dict(zip(region.params, arguments, strict=True))
+        """Those of parameters and results and, after `compute_inner_values`, all."""
+        self._sizes, self._has_inner_values = sizes, len(self.flat.nodes) == 1
+        self.whole = self.sub_model(self.flat.nodes)
+        self.reference = self._compute(self.whole, reference)
 
-    def piece(
-        self,
-        nodes: Sequence[Node],
-        is_cut: Callable[[Value], bool] = lambda _: False,
-        shows_all: bool = False,
-    ) -> Piece:
-        """A value that is cut is a result, and its readers get the reference's in its place."""
-        flat, members = self.flat, set(nodes)
-        fed = {
-            value: Value(value.name, value.type)
-            for value in chain(*(node.operands for node in nodes))
-            if not isinstance(value, Constant)
-            and (flat.producers.get(value) not in members or is_cut(value))
-        }
-        outputs = tuple(
-            value
-            for value in chain(*(node.outputs for node in nodes))
-            if value in flat.results
-            or any(
-                shows_all or value in fed or r not in members for r in flat.readers.get(value, ())
-            )
-        )
+    def sub_model(
+        self, nodes: Sequence[Node], cut: Collection[Value] = (), shown: Collection[Value] = ()
+    ) -> SubModel:
+        """Make a model of some nodes, which also returns the values that are `shown` or `cut`.
+
+        The readers of a value that is cut are fed the reference's in its place.
+        """
+        _, outputs = boundary(nodes, self.flat, {*self.flat.results, *cut, *shown})
+        fed = {value: Value(value.name, value.type) for value in cut}
         severed = [replace(n, inputs=tuple(v and fed.get(v, v) for v in n.inputs)) for n in nodes]
-        module = model_of(severed, Function(flat.name, (), tuple(severed), outputs))
-        arrays = [self.known[value] for value in fed]
-        arrays += map(self._carrier_of_sizes, module.main.params[len(fed) :])
+        function = Function(self.flat.name, (), tuple(severed), outputs)
+        module, (inputs, _) = model_of(severed, function), boundary(severed, function, set())
+        originals = {stand_in: value for value, stand_in in fed.items()}
+        arrays = [self.values[originals.get(value, value)] for value in inputs]
+        for carrier in module.main.params[len(arrays) :]:  # of symbolic sizes, with no elements
+            arrays.append(np.zeros([evaluate(dim, self._sizes) for dim in carrier.shape], bool))
         feeds = {param.name: x for param, x in zip(module.main.params, arrays, strict=True)}
-        return Piece(tuple(nodes), outputs, module, feeds)
+        return SubModel(tuple(nodes), outputs, module, feeds)
 
-    def _carrier_of_sizes(self, param: Value) -> Array:
-        return np.zeros([evaluate(dim, self._sizes) for dim in param.shape], param.dtype.numpy)
+    def expected(self, model: SubModel) -> list[Array]:
+        return [self.values[value] for value in model.outputs]
 
+    def compute_inner_values(self) -> None:
+        """Run the reference for the values between nodes, which smaller sub-models need."""
+        if not self._has_inner_values:
+            self._compute(self.sub_model(self.flat.nodes, shown=self.flat.readers), self.reference)
+            self._has_inner_values = True
 
-class Fault(NamedTuple):
-    piece: Piece
-    verdict: Verdict
-
-
-@dataclass(frozen=True)
-class BackendUnderTest:
-    """One backend, and the means to try a model on it."""
-
-    name: str
-    build: Build
-    runner: Runner
-
-    @classmethod
-    def of(cls, name: str, build: Build, runner: Runner) -> "BackendUnderTest":
-        target_set = build.target_set
-        first = next(each for tier in target_set.tiers for each in tier if each.name == name)
-        targets = () if name == target_set.host.name else (first,)
-        return cls(name, build.greedy_with(replace(target_set, targets=targets, pins={})), runner)
-
-    @property
-    def precision(self) -> str:
-        return self.build.target_set.backends[self.name].precision
-
-    def run(self, module: IRModule, feeds: dict[str, Array]) -> Outcome | None:
-        """None if the backend takes none of it."""
-        try:
-            partitioned = self.build.partition(module)
-        except UnsupportedError:
-            return None
-        is_taken = any(region.target == self.name for region in partitioned.module.regions)
-        return self.runner.run(partitioned, feeds) if is_taken else None
+    def _compute(self, model: SubModel, reference: str) -> str:
+        """Record the reference's results for a sub-model, and return which reference gave them."""
+        arrays, used = run_reference(model.module, model.feeds, reference)
+        self.values |= zip(model.outputs, arrays, strict=True)
+        return used
 
 
 class RegionBisector:
-    def __init__(self, suspect: BackendUnderTest, cutter: Cutter, reference: str) -> None:
-        self.suspect, self.cutter = suspect, cutter
-        self.whole = cutter.piece(cutter.flat.nodes)
-        arrays, self.reference = expected_of(self.whole.module, self.whole.feeds, reference)
-        cutter.known |= zip(self.whole.outputs, arrays, strict=True)
-        self._suspects: list[list[Node]] = list(cutter.parts.values())
-        self._is_cut: Callable[[Value], bool] = lambda _: False
-        self._knows_all = len(cutter.flat.nodes) == 1
+    """Checks one call of a region on its backend, and finds the smallest sub-model that fails."""
+
+    def __init__(self, backend: BackendUnderTest, call: RegionCall) -> None:
+        self.backend, self.call = backend, call
+        self._suspects: list[list[Node]] = list(call.parts.values())
+        self._between = [v for node in call.parts for v in node.outputs if v in call.flat.readers]
+        """The values that pass from one of the nodes that the backend was handed to another."""
+        self._cut: list[Value] = []
 
     def check(self) -> Verdict | None:
-        """None if the backend does not take the region by itself."""
-        got = self.suspect.run(self.whole.module, self.whole.feeds)
+        """Run the region and judge its results. None if the backend does not take it alone."""
+        whole = self.call.whole
+        got = self.backend.run(whole.module, whole.feeds)
         if got is None or isinstance(got, Verdict):
             return got
-        pairs = zip(got, self.expected(self.whole), strict=True)
-        if (plain := worst([compared(*pair, self.suspect.precision) for pair in pairs])).passes:
-            return plain
-        self.suspect.runner.start_afresh()
+        strict = worst(compare_all(got, self.call.expected(whole), self.backend.precision))
+        if strict.passes:
+            return strict
+        self.backend.runner.stop()
         # The fewer roundings there are in a row, the smaller a fault that shows.
-        if self._suspects[1:] and self._finds_single_node():
-            return plain
-        verdict = self.verdict(self.whole, got)
-        if verdict.passes and self._suspects[1:] and self._finds_between_integers():
-            return plain
+        if self._suspects[1:] and self._fails_in_one_node():
+            return strict
+        verdict = self._verdict(whole, got)
+        if verdict.passes and self._suspects[1:] and self._fails_between_integers():
+            return strict
         return verdict
 
-    def narrowed(self, verdict: Verdict) -> Fault:
-        """After `check` has given this verdict, which does not pass."""
-        self._learn_all_values()
-        found = [Fault(self.whole, verdict)]
+    def bisect(self, verdict: Verdict) -> Fault:
+        """Narrow down the fault that `check` found: by whole matches first, and then by nodes."""
+        self.call.compute_inner_values()
+        fault, test = Fault(self.call.whole, verdict), partial(self._fault_in, cut=self._cut)
+        groups, fault = minimise(self._suspects, fault, lambda some: test([*chain(*some)]))
+        if len(nodes := [*chain(*groups)]) < len(fault.model.nodes):
+            fault = test(nodes) or fault
+        return minimise(nodes, fault, test)[1]
 
-        def fails(nodes: Sequence[Node]) -> bool:
-            piece = self.cutter.piece(nodes, self._is_cut)
-            if (verdict := self._tried(piece)) is None or verdict.passes:
-                return False
-            found.append(Fault(piece, verdict))
-            return True
+    def write_reproducer(self, model: SubModel, summary: str, parent: Path) -> tuple[Path, bool]:
+        """Save a sub-model with a test. Return the test, and whether the saved model fails."""
+        expected = dict(zip(model.module.output_names, self.call.expected(model), strict=True))
+        name, fails = f"{self.backend.name}_{model.nodes[-1].op}", partial(self._fails_as, model)
+        path, failed = save_first_failing(parent, name, model.module, model.feeds, expected, fails)
+        arguments = self.backend.verify_arguments(keep_open=bool(model.module.main.sizes))
+        return write_test(path, summary, self.backend.name, *arguments), failed
 
-        groups = _smallest(self._suspects, lambda groups: fails([*chain(*groups)]))
-        if len(nodes := [*chain(*groups)]) < len(found[-1].piece.nodes):
-            fails(nodes)
-        _smallest(nodes, fails)
-        return found[-1]
+    def _verdicts(self, model: SubModel, got: list[Array]) -> list[Verdict]:
+        expected, precision = self.call.expected(model), self.backend.precision
+        return compare_allowing_rounding(model.module, model.feeds, got, expected, precision)
 
-    def expected(self, piece: Piece) -> list[Array]:
-        return [self.cutter.known[value] for value in piece.outputs]
+    def _verdict(self, model: SubModel, got: Outcome) -> Verdict:
+        return got if isinstance(got, Verdict) else worst(self._verdicts(model, got))
 
-    def verdict(self, piece: Piece, got: Outcome) -> Verdict:
-        return got if isinstance(got, Verdict) else worst(self._verdicts(piece, got))
+    def _fault_in(self, nodes: Sequence[Node], cut: Collection[Value] = ()) -> Fault | None:
+        """Run some nodes alone on the backend, and return their fault if they have one."""
+        model = self.call.sub_model(nodes, cut)
+        got = self.backend.run(model.module, model.feeds)
+        if got is None or (verdict := self._verdict(model, got)).passes:
+            return None
+        self.backend.runner.stop()
+        return Fault(model, verdict)
 
-    def _verdicts(self, piece: Piece, got: list[Array]) -> list[Verdict]:
-        return judged(piece.module, piece.feeds, got, self.expected(piece), self.suspect.precision)
-
-    def _tried(self, piece: Piece) -> Verdict | None:
-        got = self.suspect.run(piece.module, piece.feeds)
-        verdict = None if got is None else self.verdict(piece, got)
-        if verdict and not verdict.passes:
-            self.suspect.runner.start_afresh()
-        return verdict
-
-    def _finds_single_node(self) -> bool:
-        """One build tries them all, since each is cut off from the others."""
-        self._learn_all_values()
-        groups = {v: parts for node, parts in self.cutter.parts.items() for v in node.outputs}
-        piece = self.cutter.piece(self.whole.nodes, groups.__contains__)
-        if not isinstance(got := self.suspect.run(piece.module, piece.feeds), list):
+    def _fails_in_one_node(self) -> bool:
+        """Look for a node or match that is wrong alone. One build tries all, each cut off."""
+        self.call.compute_inner_values()
+        groups = {v: parts for node, parts in self.call.parts.items() for v in node.outputs}
+        model = self.call.sub_model(self.call.flat.nodes, self._between)
+        if not isinstance(got := self.backend.run(model.module, model.feeds), list):
             return False
-        for value, verdict in zip(piece.outputs, self._verdicts(piece, got), strict=True):
-            if not verdict.passes:
-                alone = self._tried(self.cutter.piece(groups[value]))
-                if alone and not alone.passes:
-                    self._suspects = [groups[value]]
-                    return True
+        for value, verdict in zip(model.outputs, self._verdicts(model, got), strict=True):
+            if not verdict.passes and self._fault_in(groups[value]):
+                self._suspects = [groups[value]]
+                return True
         return False
 
-    def _finds_between_integers(self) -> bool:
-        """One level that rounds the other way disturbs all that follows, and could hide a fault in
-        how nodes are fused. So each integer is put right before it is read."""
-        cut = {v for node in self.cutter.parts for v in node.outputs if not v.dtype.is_float}
-        if cut.isdisjoint(self.cutter.flat.readers):
+    def _fails_between_integers(self) -> bool:
+        """Look for a fault with each integer tensor replaced by the reference's.
+
+        One level that rounds the other way disturbs all that follows, and could hide a fault in
+        how nodes are fused.
+        """
+        cut = [value for value in self._between if not value.dtype.is_float]
+        if cut and self._fault_in(self.call.flat.nodes, cut):
+            self._cut = cut
+        return bool(self._cut)
+
+    def _fails_as(self, model: SubModel, file: Path) -> bool:
+        """Whether a saved file still means what the sub-model does, and the backend fails on it."""
+        try:
+            module = self.backend.build.read(file)
+            meaning, _ = run_reference(module, model.feeds, self.call.reference)
+        except ByocError:
             return False
-        verdict = self._tried(self.cutter.piece(self.whole.nodes, cut.__contains__))
-        if verdict is None or verdict.passes:
+        if not self._verdict(model, meaning).passes:
             return False
-        self._is_cut = cut.__contains__
-        return True
-
-    def _learn_all_values(self) -> None:
-        if not self._knows_all:
-            shown = self.cutter.piece(self.whole.nodes, shows_all=True)
-            arrays, _ = expected_of(shown.module, shown.feeds, self.reference)
-            self.cutter.known |= zip(shown.outputs, arrays, strict=True)
-            self._knows_all = True
-
-
-def _smallest(items: list[T], fails: Callable[[list[T]], bool]) -> list[T]:
-    """Of items that fail together: the shortest start, its shortest end, and then one by one."""
-    for is_start in (True, False):
-        too_few = 0
-        while len(items) - too_few > 1:
-            count = (too_few + len(items)) // 2
-            if fails(fewer := items[:count] if is_start else items[-count:]):
-                items = fewer
-            else:
-                too_few = count
-    for item in items[1:-1] if len(items) <= _MOST_TRIED_SINGLY else ():
-        if fails(fewer := [other for other in items if other is not item]):
-            items = fewer
-    return items
+        got = self.backend.run(module, model.feeds)
+        self.backend.runner.stop()
+        return got is not None and not self._verdict(model, got).passes

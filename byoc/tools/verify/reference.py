@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import ModelProto
@@ -18,9 +18,8 @@ from byoc.backend import tolerance_of
 from byoc.frontend.export import hidden_sizes, to_onnx
 from byoc.frontend.files import IR_TEXT, format_of
 from byoc.frontend.source import Source
-from byoc.running.comparison import where_wrong
+from byoc.running.comparison import Verdict, compare, relative_errors
 from byoc.running.workload import sizes_of
-from byoc.tools.verify.result import Verdict
 from core_ir.dim import Symbol
 from core_ir.errors import ByocError, OptionError, UnsupportedError
 from core_ir.evaluate import Evaluator
@@ -30,6 +29,8 @@ from core_ir.types import Array, DType, TensorType
 from json_runtime.format.program import RANDOM_INPUTS
 
 ONNXRUNTIME, EVALUATOR = "onnxruntime", "evaluator"
+Expected: TypeAlias = tuple[list[Array], str]
+"""The results, and which of those references gave them."""
 _FATAL_ONLY = 4
 _NUDGE = 0.1
 """Of the tolerance."""
@@ -37,15 +38,10 @@ _TYPICAL_MARGIN, _WORST_MARGIN = 3, 4
 """How much larger than the spread an error may be: in its root mean square, and in one element."""
 
 
-class Expected(NamedTuple):
-    arrays: list[Array]
-    reference: str
-
-
-def expected_of_model(
+def run_reference_on_file(
     choice: str, source: Source, module: IRModule, feeds: Mapping[str, Array], warnings: list[str]
 ) -> Expected:
-    """onnxruntime reads the user's own file, so that even the import is checked."""
+    """Run the reference on the whole model. onnxruntime reads the file, to check the import."""
     if choice == ONNXRUNTIME and not _is_onnx(source):
         raise OptionError("onnxruntime cannot be the reference of a model that is in the IR")
     if choice != EVALUATOR and _is_onnx(source):
@@ -56,24 +52,24 @@ def expected_of_model(
         try:
             if any(name in module.defaults for name in RANDOM_INPUTS):
                 raise UnsupportedError("onnxruntime draws other random numbers")
-            return Expected(_in_onnxruntime(source, given), ONNXRUNTIME)
+            return _run_in_onnxruntime(source, given), ONNXRUNTIME
         except UnsupportedError as error:
             if choice == ONNXRUNTIME:
                 raise
             warnings.append(f"the evaluator is the reference, as {error}")
-    return expected_of(module, feeds, EVALUATOR)
+    return run_reference(module, feeds, EVALUATOR)
 
 
-def expected_of(module: IRModule, feeds: Mapping[str, Array], reference: str) -> Expected:
-    """The evaluator stands in for an op or a type that onnxruntime lacks."""
+def run_reference(module: IRModule, feeds: Mapping[str, Array], reference: str) -> Expected:
+    """Run a module on the reference. The evaluator stands in where onnxruntime lacks an op."""
     main = module.main
     arguments, sizes = [feeds[param.name] for param in main.params], sizes_of(module, feeds)
     if reference == ONNXRUNTIME:
         try:
-            return Expected(_exported_and_run(main, arguments, sizes), ONNXRUNTIME)
+            return _export_and_run(main, arguments, sizes), ONNXRUNTIME
         except UnsupportedError:
             pass
-    return Expected(Reference(module.functions, sizes).function(main, arguments), EVALUATOR)
+    return Reference(module.functions, sizes).function(main, arguments), EVALUATOR
 
 
 class Reference(Evaluator):
@@ -89,7 +85,7 @@ class Reference(Evaluator):
         }
         alone = Function("alone", tuple(given), (node,), node.outputs)
         try:
-            return _exported_and_run(alone, list(given.values()), self.sizes)
+            return _export_and_run(alone, list(given.values()), self.sizes)
         except UnsupportedError as error:
             raise UnsupportedError(
                 f"there is no reference for {node}: {node.foreign.reason}, and {error}"
@@ -106,16 +102,16 @@ def _is_default(module: IRModule, name: str, array: Array) -> bool:
     return name in module.defaults and np.array_equal(module.defaults[name].data, array)
 
 
-def _exported_and_run(
+def _export_and_run(
     function: Function, arguments: Sequence[Array], sizes: Mapping[Symbol, int]
 ) -> list[Array]:
     model, outside = to_onnx(function)
     arguments = [*arguments, *(np.array([sizes[s]], np.int64) for s in hidden_sizes(function))]
     names = (value.name for value in model.graph.input)
-    return _in_onnxruntime(model, dict(zip(names, arguments, strict=True)), outside)
+    return _run_in_onnxruntime(model, dict(zip(names, arguments, strict=True)), outside)
 
 
-def _in_onnxruntime(
+def _run_in_onnxruntime(
     model: ModelProto | str | os.PathLike[str],
     feeds: Mapping[str, Array],
     outside: Mapping[str, Array] | None = None,
@@ -142,29 +138,21 @@ def _in_onnxruntime(
         raise UnsupportedError(f"onnxruntime says: {' '.join(str(error).split())}") from None
 
 
-def compared(got: Array, expected: Array, precision: str) -> Verdict:
-    """By the tolerance alone. Elements of which the reference makes a NaN are not judged."""
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        return Verdict("wrong", details=f"is {TensorType.of(got)}, not {TensorType.of(expected)}.")
-    tolerance = tolerance_of(TensorType.of(expected).dtype, precision)
-    errors = _errors(got, expected, expected)
-    worst = float(errors.max(initial=0))
-    wrong = errors > tolerance if tolerance else got != expected
-    if not wrong.any():
-        return Verdict("right", worst, tolerance)
-    details = where_wrong(got, expected, np.asarray(wrong))
-    return Verdict("wrong", worst if np.isfinite(worst) else None, tolerance, details)
+def compare_all(got: Sequence[Array], expected: Sequence[Array], precision: str) -> list[Verdict]:
+    """Compare each result with the reference's, at the tolerance of its type."""
+    tolerances = (tolerance_of(TensorType.of(array).dtype, precision) for array in expected)
+    return [compare(*each) for each in zip(got, expected, tolerances, strict=True)]
 
 
-def judged(
+def compare_allowing_rounding(
     module: IRModule,
     feeds: Mapping[str, Array],
     got: Sequence[Array],
     expected: Sequence[Array],
     precision: str,
 ) -> list[Verdict]:
-    """For each result of the module."""
-    verdicts = [compared(*pair, precision) for pair in zip(got, expected, strict=True)]
+    """Compare each result of a module, and excuse an error that rounding can explain."""
+    verdicts = compare_all(got, expected, precision)
     if doubtful := [i for i, verdict in enumerate(verdicts) if not verdict.passes]:
         results = tuple(module.main.results[i] for i in doubtful)
         needed = IRModule({MAIN: without_dead_nodes(replace(module.main, results=results))})
@@ -175,9 +163,10 @@ def judged(
 
 
 def _is_rounding(got: Array, expected: Array, up: Array, down: Array) -> bool:
+    """Whether an error is within the margins of the spread between the two nudged results."""
     if len({got.shape, expected.shape, up.shape, down.shape}) > 1:
         return up.shape != down.shape  # a size that depends on data
-    errors, spread = _errors(got, expected, expected), _errors(up, down, expected)
+    errors, spread = relative_errors(got, expected, expected), relative_errors(up, down, expected)
     spread = np.where(np.isfinite(spread), spread, 0)
     return bool(
         errors.max() <= _WORST_MARGIN * spread.max()
@@ -185,28 +174,12 @@ def _is_rounding(got: Array, expected: Array, up: Array, down: Array) -> bool:
     )
 
 
-def _errors(a: Array, b: Array, expected: Array) -> Array:
-    """Relative to each element and to a typical one, as it may be the difference of large ones."""
-    size = np.abs(expected.astype(np.float64))
-    is_float = expected.dtype.kind == "f"
-    # Masks hold the lowest float, which says nothing of the other elements.
-    ordinary = size[
-        (size > 0) & (size < (np.finfo(expected.dtype).max / 2 if is_float else np.inf))
-    ]
-    typical = float(np.median(ordinary)) if ordinary.size else 1.0
-    # Below this a float loses digits, or is flushed to 0.
-    typical = max(typical, float(np.finfo(expected.dtype).tiny)) if is_float else typical
-    with np.errstate(all="ignore"):
-        errors = np.abs(a.astype(np.float64) - b) / (size * is_float + typical)
-    return np.where((a == b) | np.isnan(size), 0, np.where(np.isnan(errors), np.inf, errors))
-
-
 def _nudged_both_ways(
     module: IRModule, feeds: Mapping[str, Array], precision: str
 ) -> list[list[Array]]:
-    """Nothing if the nudged model cannot run, and then no error is excused."""
+    """Evaluate with floats nudged each way. If that fails it gives nothing, and excuses nothing."""
     main = map_functions(module, expand_composites).main
-    runs = [_Nudged(sizes_of(module, feeds), precision, way) for way in (1, -1)]
+    runs = [_NudgedEvaluator(sizes_of(module, feeds), precision, way) for way in (1, -1)]
     try:
         return [
             run.function(main, [run.nudged(feeds[p.name]) for p in main.params]) for run in runs
@@ -215,7 +188,7 @@ def _nudged_both_ways(
         return []
 
 
-class _Nudged(Reference):
+class _NudgedEvaluator(Reference):
     def __init__(self, sizes: dict[Symbol, int], precision: str, way: int) -> None:
         super().__init__({}, sizes)
         self._precision, self._way = precision, way
@@ -229,7 +202,7 @@ class _Nudged(Reference):
         return results if node.op in EXECUTOR_OPS else list(map(self.nudged, results))
 
     def nudged(self, array: Array) -> Array:
-        """Whole numbers stay: they are masks, counts or levels, which nothing rounds."""
+        """Move each float a little. Whole numbers stay: they are masks, counts or levels."""
         if array.dtype.kind != "f":
             return array
         step = array.dtype.type(self._step(TensorType.of(array).dtype))

@@ -7,12 +7,15 @@ from typing import NamedTuple, TypeAlias
 
 from byoc.building.build import Build, BuiltArtifact
 from byoc.placement.partition import Partitioned
-from byoc.running.loading import LoadOptions
+from byoc.running.comparison import Verdict
+from byoc.running.inputs import LoadOptions
 from byoc.support.isolation import CrashError, Forked, Tell
 from byoc.support.progress import trying
-from byoc.tools.verify.result import Verdict
-from core_ir.errors import ByocError, OptionError
-from core_ir.types import Array
+from byoc.target import Target
+from byoc.tools.reproducer import Options
+from core_ir.errors import ByocError, OptionError, UnsupportedError
+from core_ir.graph import IRModule
+from core_ir.types import HOST, Array
 from json_runtime.plugin.devices import start_devices
 
 Outcome: TypeAlias = list[Array] | Verdict
@@ -29,8 +32,10 @@ class _Job(NamedTuple):
 
 
 class Runner:
-    def __init__(self, build: Build, loading: LoadOptions, timeout: float) -> None:
-        self._build, self.loading, self.timeout = build, loading, timeout
+    """Generates code and runs it in a forked child, which a backend is free to crash."""
+
+    def __init__(self, build: Build, load_options: LoadOptions, timeout: float) -> None:
+        self._build, self.load_options, self.timeout = build, load_options, timeout
         self._child = Forked(self._in_child)
 
     def run(
@@ -39,7 +44,7 @@ class Runner:
         job = _Job(replace(partitioned, remarks=[]), feeds, is_whole)
         arrays = [*feeds.values(), *(c.data for c in partitioned.module.constants.values())]
         if sum(array.nbytes for array in arrays) > _MOST_BYTES_SENT:
-            self.start_afresh()
+            self.stop()
         try:
             answer = self._child.call(job, self.timeout)
         except CrashError as crash:
@@ -49,22 +54,22 @@ class Runner:
         if isinstance(answer, ByocError):
             raise answer
         if isinstance(answer, Verdict):
-            self.start_afresh()
+            self.stop()
         return answer
 
-    def start_afresh(self) -> None:
-        """A backend that went wrong may have damaged its process."""
+    def stop(self) -> None:
+        """End the child, which a faulty backend may have damaged. The next run forks anew."""
         self._child.stop()
 
     def _in_child(self, job: _Job, _: Tell) -> Outcome | ByocError:
-        """An error is returned as it is if it is the user's, and as a verdict if a backend's."""
+        """Build and run a job. A user's error is returned as it is, a backend's as a verdict."""
         build = self._build if job.is_whole else self._build.greedy_with(self._build.target_set)
         artifact = None
         try:
             with trying():
                 artifact = build.finish(job.partitioned)
-            loading = self.loading if job.is_whole else self.loading.narrowed_to(artifact)
-            with loading.load(artifact) as model:
+            options = self.load_options if job.is_whole else self.load_options.narrowed_to(artifact)
+            with options.load(artifact) as model:
                 return model.run(job.feeds)
         except OptionError as error:
             return error
@@ -73,11 +78,55 @@ class Runner:
             return missing or Verdict("error", details=f"{type(error).__name__}: {error}")
 
     def _why_no_device(self, artifact: BuiltArtifact) -> ByocError | None:
-        """That a machine has no GPU is not the fault of any node."""
-        options = self.loading.narrowed_to(artifact).options_for(artifact)
+        """Return the error of a device that does not start, which is no fault of any node."""
+        options = self.load_options.narrowed_to(artifact).device_options(artifact)
         try:
             with ExitStack() as cleanup:
                 start_devices(artifact, options, artifact.constants.bind({}), cleanup)
         except ByocError as error:
             return error
         return None
+
+
+class BackendUnderTest:
+    """One backend of a build, as the only target, with a runner to try models on it."""
+
+    def __init__(self, name: str, build: Build, runner: Runner) -> None:
+        target_set = build.target_set
+        first = next(c for tier in target_set.tiers for c in tier if c.name == name)
+        targets = () if name == target_set.host.name else (first,)
+        self.build = build.greedy_with(replace(target_set, targets=targets, pins={}))
+        self.name, self.runner = name, runner
+        self.precision = self.build.target_set.backends[name].precision
+
+    def run(self, module: IRModule, feeds: dict[str, Array]) -> Outcome | None:
+        """Build and run a model, or return None if the backend takes none of it."""
+        try:
+            partitioned = self.build.partition(module)
+        except UnsupportedError:
+            return None
+        is_taken = any(region.target == self.name for region in partitioned.module.regions)
+        return self.runner.run(partitioned, feeds) if is_taken else None
+
+    def verify_arguments(self, keep_open: bool) -> tuple[list[str], Options, Options]:
+        """Spell this setup for `byoc.verify`: its targets, the host's options and its device's."""
+        target_set, options = self.build.target_set, self.runner.load_options
+        common = {
+            "host": self._target_text(target_set.host.name),
+            "executor": self.build.executor,
+            "threads": options.threads,
+            "timeout": self.runner.timeout,
+            "keep_open": keep_open,
+        }
+        device = target_set.backends[self.name].device
+        own = {
+            "devices": {k: v for k, v in options.devices.items() if k == device},
+            "simulate": options.simulate and device != HOST,
+        }
+        return [self._target_text(target.name) for target in target_set.targets], common, own
+
+    def _target_text(self, name: str) -> str:
+        """Spell a target with all its options, in whichever role they were given."""
+        roles = [c.target for tier in self.build.target_set.tiers for c in tier if c.name == name]
+        options = {key: value for role in roles for key, value in role.options.items()}
+        return str(Target(name, roles[0].ops, **options))

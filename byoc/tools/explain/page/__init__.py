@@ -3,8 +3,6 @@
 `vendor` has @dagrejs/dagre 3.1.5 as published on npm, less the comment that names its source map.
 """
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import html
@@ -31,12 +29,12 @@ def write_page(
     seconds: Mapping[str, float] | None,
 ) -> None:
     times = None if seconds is None else _seconds_by_step(steps, seconds)
-    page = _page({**facts, "seconds": times})
+    page = _render_page({**facts, "seconds": times})
     with writing(path) as file:
         file.write(page.encode(errors="replace"))
 
 
-def _page(facts: Mapping[str, Any]) -> str:
+def _render_page(facts: Mapping[str, Any]) -> str:
     licence = _asset("vendor/dagre.min.js.LEGAL.txt")
     library = f"/* dagre\n{licence}*/\n{_asset('vendor/dagre.min.js')}"
     script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
@@ -44,8 +42,8 @@ def _page(facts: Mapping[str, Any]) -> str:
     return Template(_asset("page.html")).substitute(
         title=html.escape(facts["model"]),
         # Whatever a name holds, the browser runs nothing but these and fetches nothing.
-        policy=f"default-src 'none'; style-src {_digest(style)}; "
-        f"script-src {_digest(library)} {_digest(script)}",
+        policy=f"default-src 'none'; style-src {_policy_hash(style)}; "
+        f"script-src {_policy_hash(library)} {_policy_hash(script)}",
         style=style,
         facts=json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c"),
         library=library,
@@ -57,12 +55,12 @@ def _asset(name: str) -> str:
     return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _digest(text: str) -> str:
+def _policy_hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
 def _seconds_by_step(steps: Sequence[OfferedOp], seconds: Mapping[str, float]) -> list[float]:
-    """An ONNX node that became several steps shares its time out by their arithmetic."""
+    """Share each ONNX node's time among the steps that it became, by their arithmetic."""
     if not isinstance(seconds, Mapping):
         raise OptionError(f"seconds must map the names of nodes to times, not be {seconds!r:.60}")
     for name, time in seconds.items():

@@ -1,6 +1,4 @@
-"""Watching a device: the order of its hooks, the addresses that it is given, and what is freed."""
-
-from __future__ import annotations
+"""Monitoring a device: the order of its hooks, the addresses it is given, and what is freed."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,8 +29,8 @@ _FAIL_AFTERWARDS = ("close", "deactivate", "synchronise")
 _Native = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
-class Watch:
-    """Stands between one loaded model and its device. A misuse raises before it gets there."""
+class DeviceMonitor:
+    """Checks one model's calls of its device, and can make one fail. A misuse raises at once."""
 
     def __init__(self, fail_at: int | None = None) -> None:
         self.steps: list[str] = []
@@ -45,25 +43,25 @@ class Watch:
 
     @contextmanager
     def over(self, artifact: Artifact, device: str) -> Iterator[None]:
-        """Watch the model that is loaded within this context."""
+        """Monitor the model that is loaded within this context."""
         with ExitStack() as stack:
-            stack.enter_context(DEVICES.replaced(device, self.watched(DEVICES.find(device, None))))
+            stack.enter_context(DEVICES.replaced(device, self.wrap(DEVICES.find(device, None))))
             for name in dict.fromkeys(m.runtime for m in artifact.modules if m.device == device):
-                runtime = self._watched_runtime(RUNTIMES.find(name, None))
+                runtime = self._wrap_runtime(RUNTIMES.find(name, None))
                 stack.enter_context(RUNTIMES.replaced(name, runtime))
             yield
 
-    def watched(self, device: type[Device]) -> type[Device]:
-        """A subclass, so that a runtime still finds all that it knows the device to have."""
+    def wrap(self, device: type[Device]) -> type[Device]:
+        """Wrap a device's calls, in a subclass, so that a runtime still finds its attributes."""
 
         def method(name: str) -> Callable[..., Any]:
-            def through_watch(instance: Device, *arguments: Any) -> Any:
+            def through_monitor(instance: Device, *arguments: Any) -> Any:
                 proceed = getattr(device, name).__get__(instance)
                 if name in _HOOKS:
                     return self._hook(name, proceed)
                 return getattr(self, f"_{name}")(proceed, *arguments)
 
-            return through_watch
+            return through_monitor
 
         names = (*_HOOKS, "allocate", "free", "upload", "download", "synchronise", "release")
         return type(device.__name__, (device,), {name: method(name) for name in names})
@@ -73,11 +71,11 @@ class Watch:
         self._require_state(name, before)
         if name in _FAIL_AFTERWARDS:
             self._state = after
-        self._step(name, proceed)
+        self._call_or_fail(name, proceed)
         self._state = after
 
     def _allocate(self, proceed: Callable[[int], int], nbytes: int) -> int:
-        address: int = self._step("allocate", proceed, nbytes)
+        address: int = self._call_or_fail("allocate", proceed, nbytes)
         if not isinstance(address, int):
             raise RunError(f"it returned {address!r}, which is not an int")
         if any(at < address + nbytes and address < at + n for at, n in self.blocks.items()):
@@ -93,14 +91,14 @@ class Watch:
 
     def _upload(self, proceed: Callable[..., None], address: int, source: Array) -> None:
         self._require_allocated(address, source.nbytes)
-        self._step("upload", proceed, address, source)
+        self._call_or_fail("upload", proceed, address, source)
 
     def _download(self, proceed: Callable[..., None], target: Array, address: int) -> None:
         self._require_allocated(address, target.nbytes)
-        self._step("download", proceed, target, address)
+        self._call_or_fail("download", proceed, target, address)
 
     def _synchronise(self, proceed: Callable[[], None]) -> None:
-        self._step("synchronise", proceed)
+        self._call_or_fail("synchronise", proceed)
 
     def _release(self, proceed: Callable[[], None]) -> None:
         with self._within_device():
@@ -119,8 +117,8 @@ class Watch:
                 f"{address:#x} is a host pointer, or its {nbytes} bytes are not in one allocation"
             )
 
-    def _step(self, name: str, proceed: Callable[..., Any], *arguments: object) -> Any:
-        fails = self._is_due(name)
+    def _call_or_fail(self, name: str, proceed: Callable[..., Any], *arguments: object) -> Any:
+        fails = self._should_fail(name)
         if not fails or name in _FAIL_AFTERWARDS:
             with self._within_device():
                 result = proceed(*arguments)
@@ -128,8 +126,8 @@ class Watch:
             raise RunError(f"an injected failure, {INJECTED}")
         return result
 
-    def _is_due(self, name: str) -> bool:
-        """What a device's methods ask of each other is its own business, and is never failed."""
+    def _should_fail(self, name: str) -> bool:
+        """Record a call, and say whether it is to fail. A device's calls of itself never do."""
         if self._depth:
             return False
         self.steps.append(name)
@@ -143,30 +141,31 @@ class Watch:
         finally:
             self._depth -= 1
 
-    def _watched_runtime(self, runtime: type[Runtime]) -> type[Runtime]:
+    def _wrap_runtime(self, runtime: type[Runtime]) -> type[Runtime]:
         callbacks: list[object] = []
 
         def load(instance: Runtime, module: RuntimeModule, constants: Mapping[str, Array]) -> Any:
             kernels = runtime.load(instance, module, constants)
             if instance.device is None:
                 return kernels
-            return {name: self._failable(kernel, callbacks) for name, kernel in kernels.items()}
+            return {
+                name: self._with_injected_failure(kernel, callbacks)
+                for name, kernel in kernels.items()
+            }
 
         return type(runtime.__name__, (runtime,), {"load": load})
 
-    def _failable(self, kernel: Kernel, keep_alive: list[object]) -> Kernel:
+    def _with_injected_failure(self, kernel: Kernel, keep_alive: list[object]) -> Kernel:
         if isinstance(kernel, NativeKernel):
             proceed = _Native(kernel.address)
             callback = _Native(
-                lambda *arguments: (
-                    _INJECTED_STATUS if self._is_due("kernel") else proceed(*arguments)
-                )
+                lambda *args: _INJECTED_STATUS if self._should_fail("kernel") else proceed(*args)
             )
             keep_alive.append(callback)
             return NativeKernel(ctypes.cast(callback, ctypes.c_void_p).value or 0)
 
         def run(buffers: Sequence[Any], dims: Sequence[int]) -> None:
-            if self._is_due("kernel"):
+            if self._should_fail("kernel"):
                 raise RunError(f"an injected failure, {INJECTED}")
             kernel(buffers, dims)
 

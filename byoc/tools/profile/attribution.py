@@ -1,32 +1,138 @@
-"""From the timed steps of some runs to each region's and node's time, and to a trace."""
+"""A profile, and how timed steps are attributed to its regions and nodes.
 
+Each time is in seconds, for one run: the median over all runs.
+"""
+
+import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from statistics import median
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from byoc.building.build import BuiltArtifact
 from byoc.report import ReportedRegion
+from byoc.support.arguments import writing
 from byoc.support.wording import tally
-from byoc.tools.profile.result import RegionTime, StepTime
 from core_ir.cost import at_sizes, operation_count
 from core_ir.graph import Node
 from core_ir.rewrite import inline_fused
-from core_ir.types import HOST
+from core_ir.types import HOST, Origin, TensorType
 from json_runtime.execute.timeline import DeviceHook, TimedStep
 from json_runtime.format.program import Call, Close, Copy, Instruction, Open, walk
 from json_runtime.format.sizes import SizeResolver
 
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 StepKey: TypeAlias = int | DeviceHook
 _PROCESS = 1
 
 
-class Accounts:
+def main_node(nodes: list[str], ops: list[str]) -> Origin | None:
+    """Pick the node that best stands for these: a product if there is one."""
+    origins = list(map(Origin, nodes, ops))
+    return next((o for o in origins if o.op in _PRODUCTS), origins[-1] if origins else None)
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """One call of a kernel, one copy or one hook of the program."""
+
+    kind: Literal["kernel", "copy", "hook"]
+    name: str
+    """A kernel's symbol, "upload", "download" or "copy", or the name of a hook."""
+    device: str
+    region: str | None
+    """The symbol of the region that it is part of, or that a copy is made for."""
+    nodes: list[str]
+    ops: list[str]
+    """The types of `nodes`, in the same order."""
+    count: int
+    """How often a run takes it, which a loop decides. The amounts below are for all of those."""
+    seconds: float
+    operations: int = 0
+    bytes: int = 0
+    """What a copy moves."""
+
+    @property
+    def label(self) -> str:
+        chief = main_node(self.nodes, self.ops)
+        return chief.node if chief else self.name
+
+    @property
+    def gflops(self) -> float | None:
+        return _gflops(self.operations, self.seconds)
+
+
+@dataclass(frozen=True)
+class RegionTime:
+    symbol: str
+    target: str
+    device: str
+    nodes: list[str]
+    ops: list[str]
+    kernel_seconds: float
+    copy_seconds: float
+    hook_seconds: float
+    operations: int
+    host_seconds: float | None = None
+    """What its nodes take in a build for the host alone. None if it is the host's own region, or
+    if the host lacks one of them."""
+
+    @property
+    def seconds(self) -> float:
+        return self.kernel_seconds + self.copy_seconds + self.hook_seconds
+
+    @property
+    def gflops(self) -> float | None:
+        return _gflops(self.operations, self.kernel_seconds)
+
+
+@dataclass(frozen=True)
+class Profile:
+    executor: str
+    threads: int
+    runs: int
+    inputs: Mapping[str, TensorType]
+    seconds: float
+    """Of a normal run, in which no step is timed."""
+    regions: list[RegionTime]
+    """Those that ran, in order."""
+    steps: list[StepTime]
+    seconds_by_node: Mapping[str, float]
+    """The kernels' time by ONNX name. The nodes of one kernel share it by their arithmetic."""
+    warnings: list[str]
+    trace: Mapping[str, Any] = field(repr=False)
+    """The median run, in the Trace Event format."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return all but the trace as plain data, ready for `json.dumps`."""
+        regions = [asdict(r) | {"seconds": r.seconds, "gflops": r.gflops} for r in self.regions]
+        return {name: copy(value) for name, value in vars(self).items() if name != "trace"} | {
+            "inputs": {name: list(type_.shape) for name, type_ in self.inputs.items()},
+            "regions": regions,
+            "steps": [asdict(step) | {"gflops": step.gflops} for step in self.steps],
+        }
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON file that Perfetto opens."""
+        with writing(path) as file:
+            file.write(json.dumps(self.trace).encode())
+
+
+def _gflops(operations: int, seconds: float) -> float | None:
+    return operations / seconds / 1e9 if operations and seconds else None
+
+
+class TimeAttribution:
+    """Attributes the times of some runs, and their arithmetic, to steps, regions and nodes."""
+
     def __init__(self, artifact: BuiltArtifact, runs: Sequence[Sequence[TimedStep]]) -> None:
         self._artifact = artifact
         self._instructions = list(walk(artifact.program.instructions))
-        self.owners: Mapping[StepKey, int] = dict(owners(artifact).items())
+        self.owners: Mapping[StepKey, int] = dict(_regions_by_instruction(artifact).items())
         self.typical_run = sorted(runs, key=_duration)[len(runs) // 2]
         self._spans: dict[StepKey, list[TimedStep]] = defaultdict(list)
         for span in self.typical_run:
@@ -39,7 +145,7 @@ class Accounts:
         self._operations: dict[int, float] = defaultdict(float)
         for region in self._by_region:
             self._credit_operations(region)
-        self.steps = {key: self._step(key) for key in self._spans}
+        self.steps = {key: self._step_time(key) for key in self._spans}
 
     def regions(self) -> Iterator[RegionTime]:
         for position, keys in sorted(self._by_region.items()):
@@ -52,7 +158,7 @@ class Accounts:
             yield RegionTime(*where, kernels, copies, hooks, sum(s.operations for s in steps))
 
     def seconds_by_node(self, weights: Mapping[str, int]) -> dict[str, float]:
-        """A kernel's nodes share its time by these weights, or equally if they have none."""
+        """Share each kernel's time among its nodes by these weights, or else equally."""
         seconds: dict[str, float] = defaultdict(float)
         for step in self.steps.values():
             total = sum(weights.get(node, 0) for node in step.nodes)
@@ -62,7 +168,7 @@ class Accounts:
         return dict(seconds)
 
     def _credit_operations(self, position: int) -> None:
-        """The kernels that one node became share its arithmetic by their time."""
+        """Share each node's arithmetic among the kernels that it became, by their time."""
         region = self._artifact.report.regions[position]
         function = self._artifact.lowered[region.target].functions[region.symbol]
         covered = {
@@ -77,7 +183,7 @@ class Accounts:
             for key in keys:
                 self._operations[key] += operations * self._seconds[key] / (seconds or 1)
 
-    def _step(self, key: StepKey) -> StepTime:
+    def _step_time(self, key: StepKey) -> StepTime:
         spans, buffers = self._spans[key], self._artifact.program.buffers
         amounts = len(spans), self._seconds[key]
         if isinstance(key, DeviceHook):
@@ -101,7 +207,7 @@ class Accounts:
 
 
 def _kernels_of(node: Node, covered: Mapping[int, set[str]]) -> list[int]:
-    """Where a backend's calls do not say which nodes they compute, it is all of them."""
+    """List the calls that compute a node: all of them, if the backend's calls do not say."""
     names = {origin.node for origin in node.origins}
     whole = [key for key, nodes in covered.items() if names <= nodes]
     return whole or [key for key, nodes in covered.items() if names & nodes] or list(covered)
@@ -118,8 +224,8 @@ def _duration(run: Sequence[TimedStep]) -> float:
     return run[-1].end - run[0].start if run else 0
 
 
-def owners(artifact: BuiltArtifact) -> dict[int, int]:
-    """From positions in `walk` to positions in the report's regions."""
+def _regions_by_instruction(artifact: BuiltArtifact) -> dict[int, int]:
+    """Map positions in `walk` to positions in the report's regions. Link does not record that."""
     instructions = list(walk(artifact.program.instructions))
     asked = _calls_asked_for(artifact)
     of_calls = {}
@@ -143,7 +249,7 @@ def _calls_asked_for(artifact: BuiltArtifact) -> Iterator[tuple[int, tuple[str, 
 def _call_served(
     artifact: BuiltArtifact, instructions: Sequence[Instruction], position: int
 ) -> int | None:
-    """An upload serves the first call that reads it, and a download the last that wrote it."""
+    """Find the call that an instruction serves: an upload's reader, a download's writer."""
     program, instruction = artifact.program, instructions[position]
     later, earlier = range(position + 1, len(instructions)), range(position - 1, -1, -1)
     if isinstance(instruction, Open | Close):
@@ -167,13 +273,13 @@ def _call_served(
     return nearest
 
 
-def trace_of(accounts: Accounts, regions: Sequence[ReportedRegion]) -> dict[str, Any]:
-    """Each device has a track, on which a region's slice holds those of its steps."""
-    devices = list(dict.fromkeys([HOST, *(step.device for step in accounts.steps.values())]))
+def trace_of(times: TimeAttribution, regions: Sequence[ReportedRegion]) -> dict[str, Any]:
+    """Write the median run as trace events: a track for each device, steps within regions."""
+    devices = list(dict.fromkeys([HOST, *(step.device for step in times.steps.values())]))
     tracks = {device: number for number, device in enumerate(devices, 1)}
     events = [_metadata_event("process_name", tracks[HOST], "byoc")]
     events += [_metadata_event("thread_name", track, device) for device, track in tracks.items()]
-    events += _slices(accounts, regions, tracks)
+    events += _slices(times, regions, tracks)
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
@@ -182,9 +288,9 @@ def _metadata_event(kind: str, track: int, name: str) -> dict[str, Any]:
 
 
 def _slices(
-    accounts: Accounts, regions: Sequence[ReportedRegion], tracks: dict[str, int]
+    times: TimeAttribution, regions: Sequence[ReportedRegion], tracks: dict[str, int]
 ) -> Iterator[dict[str, Any]]:
-    run = accounts.typical_run
+    run = times.typical_run
 
     def around(spans: Sequence[TimedStep], kind: str, name: str, device: str) -> dict[str, Any]:
         # In eighths of a microsecond, which add up exactly: a slice must end within its parent.
@@ -192,14 +298,14 @@ def _slices(
         where = {"pid": _PROCESS, "tid": tracks[device], "ts": start, "dur": end - start}
         return {"ph": "X", "cat": kind, "name": name, **where}
 
-    for owner, group in groupby(run, lambda span: accounts.owners.get(span.step)):
+    for owner, group in groupby(run, lambda span: times.owners.get(span.step)):
         spans = list(group)
         if owner is not None:
             region = regions[owner]
             facts = {"target": region.target, "ops": tally(region.ops)}
             yield around(spans, "region", region.symbol, region.device) | {"args": facts}
         for span in spans:
-            step = accounts.steps[span.step]
+            step = times.steps[span.step]
             name = f"{tally(step.ops)}: {step.label}" if step.nodes else step.name
             known = {"symbol": step.name, "nodes": step.nodes, "GFLOP/s": step.gflops}
             known = {"bytes": step.bytes // step.count} if step.kind == "copy" else known
