@@ -20,10 +20,16 @@ __all__ = ["API_VERSION", "Backend", "EachOp", "Reject", "Rule", "Verdict"]
 API_VERSION = 1
 """Goes up when a backend written for the new contract would not work with the old one."""
 
+Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
+
+_TOLERANCES: Mapping[str, float] = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+_FLOAT64_TOLERANCE = 1e-6
+"""ONNX's attributes are float32, so two right kernels may differ by that type's rounding."""
+
 
 @dataclass(frozen=True)
 class Reject:
-    """A check's "no", with the reason that the report will give. It is falsy."""
+    """A check's refusal, with the reason that the report will give. It is falsy."""
 
     reason: str
 
@@ -36,7 +42,7 @@ Verdict: TypeAlias = bool | Reject
 
 @dataclass(frozen=True)
 class EachOp:
-    """A rule without a pattern. `Rule.each_op` makes one."""
+    """A rule that is offered every single node. `Rule.each_op` makes one."""
 
     check: Callable[[Node], Verdict]
 
@@ -51,7 +57,7 @@ class Rule:
 
     @staticmethod
     def each_op(check: Callable[[Node], Verdict]) -> EachOp:
-        """Be offered every single node, opaque ones too. One that is claimed stays a plain node."""
+        """Make a rule that is offered every node, opaque ones too. What it claims is not fused."""
         return EachOp(check)
 
 
@@ -86,15 +92,15 @@ class Backend(ABC):
 
     @abstractmethod
     def rules(self) -> Sequence[Rule | EachOp]:
-        """What it claims. The longest match wins, and then the earlier rule."""
+        """List what it claims. The longest match wins, and then the earlier rule."""
 
     def check_region(self, region: Function) -> Verdict:
         """Accept or reject a merged region. The nodes of a rejected one go to the next target."""
         return True
 
     def cache_key(self) -> str | None:
-        """What `codegen` depends on besides its regions, its options and its package's files: the
-        version of a tool, a variable of the environment. With None, its code is never cached."""
+        """Say what `codegen` depends on besides its regions, its options and its package's files.
+        That may be a tool's version, or a variable. With None, its code is never cached."""
         return ""
 
     def estimate(self, region: Function) -> float | None:
@@ -107,7 +113,7 @@ class Backend(ABC):
         return ()
 
     def compile_program(self, function: Kernel) -> RuntimeModule:
-        """A host's module of one symbol for this function, which the `aot` executor runs."""
+        """Compile the function that the `aot` executor runs, as a module of one symbol."""
         raise UnsupportedError(f"the host {self.name!r} cannot compile for the aot executor")
 
     @abstractmethod
@@ -117,13 +123,6 @@ class Backend(ABC):
         A region's parameters are never constants. Its results are distinct, and each is produced
         by one of its nodes. Its name depends on its contents alone, and is a C identifier.
         """
-
-
-Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
-
-_TOLERANCES: Mapping[str, float] = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
-_FLOAT64_TOLERANCE = 1e-6
-"""ONNX's attributes are float32, so two right kernels may differ by that type's rounding."""
 
 
 def tolerance_of(dtype: DType, precision: str) -> float:

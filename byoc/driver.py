@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from byoc.building.build import Build, BuiltArtifact
-from byoc.building.strategy import SearchResult, Strategy, require_known_target
+from byoc.building.strategy import SearchResult, Strategy
 from byoc.frontend.source import Shapes, Source
 from byoc.passes.manager import PassManager
 from byoc.placement.replay import PartitionInput, targets_needed
@@ -81,7 +81,8 @@ def configure(targets: Iterable[Target | str] = (), **given: Any) -> Build:
     if strategy.plan and isinstance(targets, Sequence) and not targets:
         targets = targets_needed(strategy.plan)
     target_set = TargetSet.of(targets, options.host, options.fallback, options.pin)
-    require_known_target(target_set, options.require)
+    if options.require is not None:
+        target_set.require_known(options.require, "require")
     if search and options.require:
         raise OptionError(f"there is nothing to search if {options.require!r} must take all")
     shapes = {} if options.shapes is None else options.shapes
@@ -98,7 +99,7 @@ def configure(targets: Iterable[Target | str] = (), **given: Any) -> Build:
     )
 
 
-def _find_plan(search: Search, problem: PartitionInput) -> SearchResult:
+def _find_plan(search: Search, partition_input: PartitionInput) -> SearchResult:
     from byoc.search.run import find_plan  # most builds need none of its libraries
 
-    return find_plan(problem, search)
+    return find_plan(partition_input, search)

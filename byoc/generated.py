@@ -9,6 +9,7 @@ from core_ir.dim import Dim
 from core_ir.graph import Origin
 from core_ir.types import Array, TensorType
 from json_runtime.module import RuntimeModule
+from json_runtime.system.allocation import chunks
 
 __all__ = [
     "Argument",
@@ -86,7 +87,12 @@ class Generated:
 
 
 def derived_name(source: str, data: Array) -> str:
-    """A name for dense data that was made from a constant. It depends on nothing else."""
-    digest = hashlib.sha256(str(TensorType.of(data)).encode())
-    digest.update(data.data)
-    return f"{source}#{digest.hexdigest()[:12]}"
+    """Name dense data that was made from the constant `source`, by a digest of its contents."""
+    return f"{source}#{array_digest(data).hex()[:12]}"
+
+
+def array_digest(array: Array) -> bytes:
+    digest = hashlib.sha256(str(TensorType.of(array)).encode())
+    for chunk in chunks(array):
+        digest.update(chunk)
+    return digest.digest()

@@ -62,7 +62,7 @@ _registered: dict[str, tuple[Plugin, tuple[str, ...]]] = {}
 
 
 def plugins() -> list[Plugin]:
-    """Every backend, usable or not. Of two with one name, the first has it."""
+    """List every backend, usable or not. Of two with one name, the first has it."""
     return [*(plugin for plugin, _ in _registered.values()), *_installed()]
 
 
@@ -117,7 +117,7 @@ def _installed() -> tuple[Plugin, ...]:
 
 
 def _precedence(entry: metadata.EntryPoint) -> tuple[bool, str, str]:
-    """Installing a package never takes a name from a backend that comes with the compiler."""
+    """Sort our own entry points first, so that no package can take a built-in backend's name."""
     package = entry.dist.name if entry.dist else ""
     return package != DISTRIBUTION, package, entry.name
 
@@ -144,7 +144,7 @@ def _provided_by(loaded: object) -> list[object]:
 
 
 def _examined(backend: object, plugin: Plugin) -> Plugin:
-    """The plugin, with either its backend or the way in which that breaks the contract."""
+    """Check a class against the contract, and return the plugin with it or with the problem."""
     if not (isinstance(backend, type) and issubclass(backend, Backend)):
         return replace(plugin, problem=f"{backend!r} is not a subclass of byoc.Backend")
     name = getattr(backend, "name", None)
@@ -178,5 +178,6 @@ def _require_contract(backend: type[Backend]) -> None:
 
 
 def _clash(plugin: Plugin, earlier: Iterable[Plugin]) -> str | None:
+    """Say which earlier plugin already has this one's name, if any does."""
     holder = next((p for p in earlier if p.name == plugin.name and p.backend), None)
     return f"its name is taken by the package {holder.package}" if holder else None

@@ -25,7 +25,7 @@ class ByocWarning(UserWarning):
 
 
 def warn_of(messages: Iterable[str]) -> None:
-    """For a public function: each warning points at that function's caller."""
+    """Issue each message as a `ByocWarning` that points at the caller of the calling function."""
     for message in messages:
         warnings.warn(message, ByocWarning, stacklevel=3)
 
@@ -42,7 +42,7 @@ class ReportedRegion:
 
 @dataclass(frozen=True)
 class ReportedCopy:
-    """A tensor's way from one device to another, in each run."""
+    """A copy of a tensor from one device to another, made in each run."""
 
     value: str
     source: str
@@ -155,7 +155,7 @@ def _copies_of(partitioned: IRModule) -> list[ReportedCopy]:
 
 
 def rejections_of(remarks: Iterable[Remark]) -> list[Rejection]:
-    """One for each ONNX node and each target that declined it or a part of it."""
+    """List a rejection for each ONNX node and each target that declined it or a part of it."""
     found: dict[tuple[str, str], Rejection] = {}
     for remark in remarks:
         if isinstance(remark, Declined):
@@ -168,7 +168,7 @@ def rejections_of(remarks: Iterable[Remark]) -> list[Rejection]:
 
 @dataclass(frozen=True)
 class RejectionGroup:
-    """The ONNX nodes of which a target said the same."""
+    """The ONNX nodes that one target declined for the same reason."""
 
     target: str
     reason: str
@@ -177,12 +177,12 @@ class RejectionGroup:
 
     @property
     def subject(self) -> str:
-        """A single node by its name, and several by their types."""
+        """The nodes as a message names them: one by its name, and several by their types."""
         return tally(self.ops) if self.nodes[1:] else f"{self.ops[0]} {self.nodes[0]!r}"
 
 
 def by_reason(rejected: Iterable[Rejection]) -> list[RejectionGroup]:
-    """The commonest first."""
+    """Group rejections by target and reason, the largest group first."""
     groups: dict[tuple[str, str], RejectionGroup] = {}
     for each in rejected:
         key = each.target, each.reason

@@ -35,11 +35,28 @@ class DeviceTensor:
     """Keeps the memory from being used again."""
 
 
-class Device(ABC):
-    """Each loaded model makes its own instance, and uses it from one thread at a time.
+Memory: TypeAlias = Array | DeviceTensor
+M = TypeVar("M", bound=Memory)
 
-    Work may be asynchronous, as long as it happens in the order in which it was asked for. A
-    method fails by raising. No call is made for 0 bytes.
+
+def viewed(memory: M, type_: TensorType, offset: int = 0) -> M:
+    """The tensor of a static type that starts `offset` bytes into `memory`."""
+    if not isinstance(memory, DeviceTensor):
+        return cast(M, view(memory, type_, offset))
+    shape, nbytes = cast(tuple[int, ...], type_.shape), cast(int, type_.nbytes)
+    part = DeviceTensor(memory.address + offset, type_.dtype.numpy, shape, nbytes, memory.owner)
+    return cast(M, part)
+
+
+def pointer_to(memory: Memory) -> int:
+    return memory.address if isinstance(memory, DeviceTensor) else address_of(memory)
+
+
+class Device(ABC):
+    """A device's driver. Each loaded model has its own, and uses it from one thread at a time.
+
+    Work may be asynchronous, as long as it happens in the order in which it was asked for. A method
+    fails by raising. No call is made for 0 bytes.
     """
 
     handle: int = 0
@@ -56,7 +73,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
-        """The address of new memory. Offsets are added to it, so align it as kernels need."""
+        """Allocate memory and return its address. Align it as kernels need: offsets are added."""
 
     @abstractmethod
     def free(self, address: int) -> None: ...
@@ -77,19 +94,19 @@ class Device(ABC):
         """Wait for all that was asked for so far."""
 
     def activate(self) -> None:
-        """A run starts."""
+        """Called when a run starts."""
 
     def open(self) -> None:
-        """A region starts."""
+        """Called when a region starts."""
 
     def close(self) -> None:
-        """The region is over."""
+        """Called when the region is over."""
 
     def deactivate(self) -> None:
-        """The run is over."""
+        """Called when the run is over."""
 
     def release(self) -> None:
-        """The model is closed, and all of its memory has been freed."""
+        """Called when the model is closed, and all of its memory has been freed."""
 
 
 class NativeDevice(Device):
@@ -140,20 +157,3 @@ class NativeDevice(Device):
 
     def _call(self, function: str, *arguments: int) -> None:
         self.check(getattr(self.driver, function)(self.handle, *arguments))
-
-
-Memory: TypeAlias = Array | DeviceTensor
-M = TypeVar("M", bound=Memory)
-
-
-def viewed(memory: M, type_: TensorType, offset: int = 0) -> M:
-    """The tensor of a static type that starts `offset` bytes into `memory`."""
-    if not isinstance(memory, DeviceTensor):
-        return cast(M, view(memory, type_, offset))
-    shape, nbytes = cast(tuple[int, ...], type_.shape), cast(int, type_.nbytes)
-    part = DeviceTensor(memory.address + offset, type_.dtype.numpy, shape, nbytes, memory.owner)
-    return cast(M, part)
-
-
-def pointer_to(memory: Memory) -> int:
-    return memory.address if isinstance(memory, DeviceTensor) else address_of(memory)

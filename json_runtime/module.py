@@ -1,4 +1,4 @@
-"""What a codegen leaves in the artifact, and the runtime that brings it back to life."""
+"""What a codegen leaves in the artifact, and the interface of the runtime that loads it."""
 
 from __future__ import annotations
 

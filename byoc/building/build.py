@@ -41,9 +41,9 @@ class BuiltArtifact(Artifact):
 
 @dataclass(frozen=True)
 class Build:
-    """A model goes through `read`, `partition` and `finish`; `compile` is the last two.
+    """The options and stages of one build: `read`, `partition` and `finish`.
 
-    No stage raises a warning: they are in the report.
+    `compile` is the last two. No stage raises a warning: they are in the report.
     """
 
     target_set: TargetSet
@@ -57,14 +57,14 @@ class Build:
     pass_manager: PassManager = field(default_factory=PassManager)
 
     def fitted_to(self, inputs: Shapes) -> Build:
-        """With the shapes of some inputs for those that were not given. What a plan leaves open
-        stays so, since a size that is fixed folds nodes away that the plan places."""
+        """Copy the build, with these shapes for the inputs that were given none.
+        What a plan leaves open stays so, since fixing a size folds away nodes that it places."""
         plan = self.strategy.plan
         fixed = {name: shape for name, shape in inputs.items() if not plan or name in plan.shapes}
         return replace(self, shapes={**fixed, **self.shapes})
 
     def greedy_with(self, target_set: TargetSet) -> Build:
-        """For a tool's own comparisons, on what has been read. It demands and writes nothing."""
+        """Make a greedy build on other targets, for a tool's comparisons. It writes no file."""
         return Build(target_set, self.executor, cache=self.cache)
 
     def read(self, model: Source) -> IRModule:
@@ -91,8 +91,8 @@ class Build:
         return self.compile_with_fallback(module)[1]
 
     def compile_with_fallback(self, module: IRModule) -> tuple[Partitioned, BuiltArtifact]:
-        """Partition a module as it is, and finish. Unless the build is strict, the nodes that a
-        backend fails to compile are excluded from it, and both start again."""
+        """Partition and finish a module, moving nodes that fail to compile to the next target.
+        A strict build fails instead."""
         build = replace(self, executor=choose_executor(module, self.executor))
         failed: CodegenError | None = None
         culprits: list[Culprit] = []
@@ -125,6 +125,7 @@ class Build:
         return BuiltArtifact(**vars(artifact), lowered=lowered, generated=generated, report=report)
 
     def _partition_after(self, failed: CodegenError | None, module: IRModule) -> Partitioned:
+        """Partition. If that fails only because of a backend's failure, blame the backend."""
         try:
             return self.partition(module)
         except (OptionError, UnsupportedError) as error:

@@ -30,7 +30,7 @@ class CodegenError(PluginError):
 
 
 def by_target(partitioned: IRModule, target_set: TargetSet) -> dict[str, IRModule]:
-    """A target that took nothing is absent, and its codegen is never called."""
+    """Gather the regions into one module for each target. A target that took none is absent."""
     regions = partitioned.regions
     return {
         name: IRModule(functions)
@@ -40,6 +40,7 @@ def by_target(partitioned: IRModule, target_set: TargetSet) -> dict[str, IRModul
 
 
 def generate(name: str, backend: Backend, module: IRModule, pass_manager: PassManager) -> Generated:
+    """Get a backend's code for its regions, through the cache, and dump its sources."""
     pass_manager.dump(f"{name}/regions.ir", lambda: to_text(module, elide_constants=True))
     with progress.scope("pass", "codegen"), progress.scope("target", name):
         generated = generate_missing(backend, module, partial(checked_codegen, backend))
@@ -50,6 +51,7 @@ def generate(name: str, backend: Backend, module: IRModule, pass_manager: PassMa
 
 
 def checked_codegen(backend: Backend, module: IRModule) -> Generated:
+    """Call `backend.codegen`, and turn any failure or malformed result into a `CodegenError`."""
     try:
         with blaming(backend.name, "generating code"):
             generated = backend.codegen(module)

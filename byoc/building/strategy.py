@@ -1,4 +1,4 @@
-"""How a build's placement is decided: greedily, by a search, or by a plan."""
+"""How a build's placement is decided (greedily, by a search or by a plan), and `require=`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from byoc.frontend.functions import IsKeptWhole
 from byoc.frontend.source import Shapes, Source, read_model
 from byoc.placement.partition import Partitioned
 from byoc.placement.plan import Plan, SearchSummary, check_destination, read_plan
-from byoc.placement.replay import PartitionInput, other_shapes, plan_of, replay
-from byoc.placement.targets import TargetSet
+from byoc.placement.replay import PartitionInput
 from byoc.report import by_reason, rejections_of
 from byoc.support.arguments import PathLike, optional_path
 from byoc.support.wording import counted, tally
@@ -24,10 +23,12 @@ SearchResult: TypeAlias = tuple[Plan, SearchSummary, tuple[str, ...]]
 FindPlan: TypeAlias = Callable[[PartitionInput], SearchResult]
 """A search. It makes builds of its own, so it is handed in from above."""
 
+_MOST_REASONS = 12
+
 
 @dataclass(frozen=True)
 class Strategy:
-    """Greedy, if it has neither a search nor a plan."""
+    """A search to run or a plan to replay. With neither, placement is greedy."""
 
     search: FindPlan | None = None
     plan: Plan | None = None
@@ -37,7 +38,7 @@ class Strategy:
     def of(
         cls, search: FindPlan | None, plan: PathLike | None, save_plan: PathLike | None
     ) -> Strategy:
-        """From the arguments of a build. A search is long, so all is checked beforehand."""
+        """Check a build's arguments and read its plan, before a search spends minutes."""
         if search and plan is not None:
             raise OptionError("a plan is replayed with no search: give one or the other")
         source, destination = optional_path("plan", plan), optional_path("save_plan", save_plan)
@@ -48,7 +49,7 @@ class Strategy:
     def read(
         self, model: Source, shapes: Shapes, freeze: bool, is_kept_whole: IsKeptWhole
     ) -> IRModule:
-        """A plan's shapes stand in where none are given, and nobody has fixed the sizes yet."""
+        """Read a model, with the plan's shapes if none are given and its sizes are still open."""
         if shapes or not self.plan or (isinstance(model, IRModule) and not model.main.sizes):
             return read_model(model, shapes, freeze, is_kept_whole)
         try:
@@ -56,29 +57,16 @@ class Strategy:
         except OptionError as error:
             raise OptionError(f"the plan's shapes do not fit the model: {error}") from None
 
-    def partition(self, partition_input: PartitionInput) -> Partitioned:
-        """A search's placement is that of its own plan, so a replay cannot differ from it."""
+    def partition(self, given: PartitionInput) -> Partitioned:
+        """Partition, and save the plan if asked. A search ends by replaying its own plan."""
         plan, summary = self.plan, None
-        warnings = tuple(other_shapes(plan, partition_input)) if plan else ()
+        warnings = tuple(given.other_shapes(plan)) if plan else ()
         if self.search:
-            plan, summary, warnings = self.search(partition_input)
-        partitioned = (
-            replay(plan, partition_input) if plan else partition_input.place(None, is_final=True)
-        )
+            plan, summary, warnings = self.search(given)
+        partitioned = given.replay(plan) if plan else given.place(None, is_final=True)
         if self.save_plan:
-            (plan or plan_of(partitioned, partition_input)).save(self.save_plan)
+            (plan or given.plan_of(partitioned)).save(self.save_plan)
         return replace(partitioned, search=summary, warnings=warnings)
-
-
-_MOST_REASONS = 12
-
-
-def require_known_target(target_set: TargetSet, target: str | None) -> None:
-    if target is not None and not target_set.has(target):
-        raise OptionError(
-            f"cannot require {target!r}, which is not in this build."
-            f" It has: {', '.join(target_set.backends)}."
-        )
 
 
 def require_everything(partitioned: Partitioned, target: str | None) -> None:

@@ -13,8 +13,11 @@ from core_ir.op import all_ops
 from core_ir.types import HOST
 from json_runtime.plugin.errors import did_you_mean, nearest
 
+_REASONS_SHOWN = 3
+
 
 def warnings_of(partitioned: Partitioned, target_set: TargetSet) -> list[str]:
+    """List all that a build should warn of, given its placement."""
     return [
         *_weights_as_inputs(partitioned.module),
         *partitioned.warnings,
@@ -39,25 +42,19 @@ def _fallen_back(partitioned: Partitioned, target_set: TargetSet) -> Iterator[st
         yield f"the fallback {target_set.fallback.name!r} runs what the host lacks: {tally(ops)}"
 
 
-_REASONS_SHOWN = 3
-
-
 def idle_targets(partitioned: Partitioned, target_set: TargetSet) -> Iterator[str]:
     """Say why a target has no region, if it has a device or the inputs' sizes are to blame."""
+    open_inputs = [p.name for p in partitioned.module.main.params if not p.type.is_static]
     busy = {region.target for region in partitioned.module.regions}
     for target in (target for target in target_set.targets if target.name not in busy):
-        if not target.backend.takes_symbolic_sizes and (name := _open_input(partitioned.module)):
+        if not target.backend.takes_symbolic_sizes and open_inputs:
             yield (
                 f"the target {target.name!r} got nothing. It takes only fixed sizes: fix those of"
-                f" the input {name!r} with shapes= or --shape"
+                f" the input {open_inputs[0]!r} with shapes= or --shape"
             )
         elif (device := target.backend.device) != HOST:
             why = _why_idle(partitioned, target.name)
             yield f"the target {target.name!r} has no code for the device {device!r}: {why}"
-
-
-def _open_input(module: IRModule) -> str | None:
-    return next((param.name for param in module.main.params if not param.type.is_static), None)
 
 
 def _why_idle(partitioned: Partitioned, target: str) -> str:
@@ -79,7 +76,7 @@ def misspelt_ops(module: IRModule, target_set: TargetSet) -> Iterator[str]:
 
 
 def _in_patterns(target: Candidate) -> Iterator[str]:
-    """An op with no definition is offered under its domain, as in "acme::Mix"."""
+    """Warn of undefined ops in rules. Those are offered only with a domain, as in "acme::Mix"."""
     for rule in (rule for rule in target.rules if isinstance(rule, Rule)):
         for op in sorted(op for op in ops_of(rule.pattern) - all_ops().keys() if "::" not in op):
             yield (
@@ -89,7 +86,7 @@ def _in_patterns(target: Candidate) -> Iterator[str]:
 
 
 def _in_list(target: Candidate, module: IRModule) -> Iterator[str]:
-    """`ops=` may leave a domain out, so a name is suspect only if it is near a defined one."""
+    """Warn of names in `ops=` that look misspelt. Any other may be an op without its domain."""
     if not (undefined := set(target.target.ops or ()) - all_ops().keys()):
         return
     nodes = (node for function in module.functions.values() for node in function.all_nodes)

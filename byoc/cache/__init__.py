@@ -1,4 +1,4 @@
-"""What is slow to make again, kept between builds. A backend may have a cache of its own."""
+"""The compile cache, which keeps slow results between builds. A backend may have its own."""
 
 from byoc.cache.disk import DiskCache, cache_folder
 

@@ -1,4 +1,7 @@
-"""Values by key, each in a file that is whole or absent, so builds at once need no lock."""
+"""The cache's folder: storing values by key, bounding its size, measuring and clearing it.
+
+Each entry is a file that is whole or absent, so builds that run at once need no lock.
+"""
 
 import contextlib
 import hashlib
@@ -17,33 +20,28 @@ from typing import TypeVar
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
+from byoc.support.progress import setting
 from core_ir.errors import OptionError
 
 log = logging.getLogger(__name__)
-
 T = TypeVar("T")
+
 _CHECKSUM_BYTES = 4
-
 _is_enabled: ContextVar[bool] = ContextVar("cache_is_enabled", default=True)
-
-
-@contextlib.contextmanager
-def enabled_if(is_wanted: bool) -> Iterator[None]:
-    """Where it is not wanted, every cache is empty and stays so."""
-    token = _is_enabled.set(is_wanted and _is_enabled.get())
-    try:
-        yield
-    finally:
-        _is_enabled.reset(token)
-
-
-def is_enabled() -> bool:
-    return _is_enabled.get() and size_limit() > 0 and cache_home() is not None
+_LIMIT_VARIABLE = "BYOC_CACHE_MB"
+_DEFAULT_MB = 5000
+_BLOCK_BYTES = 4096
+"""What a file takes of the disk at least."""
+_TALLY = ".written"
+"""It has a byte for each block written since the last trim. Processes can append with no lock."""
+_SLACK = 8
+"""A trim leaves one part in so many free, and the next is due once that has been written."""
+_ENTRY_OR_DRAFT = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?")
 
 
 @dataclass(frozen=True)
 class DiskCache:
-    """One kind of entry. Keys and values are whatever msgspec can encode.
+    """A store for one kind of entry. Keys and values are whatever msgspec can encode.
 
     A key must hold all that its value depends on. An entry may be gone at any time.
     """
@@ -52,13 +50,13 @@ class DiskCache:
     """Of its folder, which `byoc cache info` shows."""
 
     def get(self, key: object, kind: type[T], make: Callable[[], T]) -> T:
-        """What was remembered under this key, or else what `make` returns."""
+        """Return the value stored under this key, or else call `make` and store its result."""
         if (value := self.recall(key, kind)) is None:
             self.remember(key, value := make())
         return value
 
     def recall(self, key: object, kind: type[T]) -> T | None:
-        """None if the entry is absent or damaged."""
+        """Read and decode an entry. None if it is absent or damaged."""
         if (body := self.read(key)) is None:
             return None
         try:
@@ -112,35 +110,30 @@ def key_of(facts: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(facts, order="deterministic")).hexdigest()
 
 
-def _checksum(path: Path, body: memoryview) -> bytes:
-    """It covers the name, so that one entry cannot pass for another."""
-    return crc32(body, crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES)
+def enabled_if(is_wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """Turn every cache off inside a block, unless `is_wanted`."""
+    return setting(_is_enabled, is_wanted and _is_enabled.get())
 
 
-@cache
-def _complain_once(folder: Path, why: str | None) -> None:
-    log.warning("cannot write to the cache in %s: %s", folder, why)
+def is_enabled() -> bool:
+    return _is_enabled.get() and size_limit() > 0 and cache_home() is not None
 
 
-_LIMIT_VARIABLE = "BYOC_CACHE_MB"
-_DEFAULT_MB = 5000
-_BLOCK_BYTES = 4096
-"""What a file takes of the disk at least."""
-_TALLY = ".written"
-"""It has a byte for each block written since the last trim. Processes can append with no lock."""
-_SLACK = 8
-"""A trim leaves one part in so many free, and the next is due once that has been written."""
-_ENTRY_OR_DRAFT = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?")
+def cache_folder() -> Path:
+    """The folder of every cache. It may not exist yet, and anything in it may go at any time."""
+    if (root := cache_home()) is None:
+        raise OptionError("this user has no home folder for the cache: set XDG_CACHE_HOME")
+    return root / "byoc"
 
 
-@dataclass(frozen=True)
-class CacheUsage:
-    files: int
-    bytes: int
+def cache_home() -> Path | None:
+    """The user's folder for caches. None for a user with no home, as in some containers."""
+    choices = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")  # noqa: PTH111
+    return next(filter(Path.is_absolute, map(Path, choices)), None)
 
 
 def size_limit() -> int:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     given = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_MB)
     if not re.fullmatch(r"[0-9]{1,12}", given):
         raise OptionError(f"{_LIMIT_VARIABLE} must be a whole number of megabytes, not {given!r}")
@@ -148,7 +141,7 @@ def size_limit() -> int:
 
 
 def make_room(nbytes: int) -> bool:
-    """Call it before writing an entry. It refuses one that would push out most of the others."""
+    """Evict old entries to fit a new one. False if it would push out most of the others."""
     limit, blocks = size_limit(), _blocks(nbytes)
     if nbytes > limit // 2:
         return False
@@ -160,8 +153,14 @@ def make_room(nbytes: int) -> bool:
     return True
 
 
+@dataclass(frozen=True)
+class CacheUsage:
+    files: int
+    bytes: int
+
+
 def usage() -> dict[str, CacheUsage]:
-    """Of each folder and file at the top of the cache, whoever made it."""
+    """Measure each folder and file at the top of the cache, whoever made it."""
     sizes = {part.name: [stat.st_size for _, stat in _files(part)] for part in _parts()}
     return {
         name: CacheUsage(len(each), sum(each)) for name, each in sizes.items() if name != _TALLY
@@ -169,7 +168,7 @@ def usage() -> dict[str, CacheUsage]:
 
 
 def clear() -> None:
-    """A build that is running merely misses."""
+    """Delete everything in the cache. A build that is running merely misses."""
     for part in _parts():
         if part.is_dir() and not part.is_symlink():
             shutil.rmtree(part, ignore_errors=True)
@@ -180,8 +179,18 @@ def clear() -> None:
             raise OptionError(f"cannot remove {error.filename}: {error.strerror}") from None
 
 
+def _checksum(path: Path, body: memoryview) -> bytes:
+    """The CRC of an entry's name and body. With the name, one cannot pass for another."""
+    return crc32(body, crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES)
+
+
+@cache
+def _complain_once(folder: Path, why: str | None) -> None:
+    log.warning("cannot write to the cache in %s: %s", folder, why)
+
+
 def _trim(most_blocks: int) -> None:
-    """Remove the shelves' entries that were used longest ago."""
+    """Remove the least recently used entries, down to this many blocks."""
     files = [file for part in _parts() for file in _files(part)]
     excess = sum(_blocks(stat.st_size) for _, stat in files) - most_blocks
     for path, stat in sorted(files, key=lambda file: file[1].st_mtime_ns):
@@ -204,23 +213,10 @@ def _parts() -> list[Path]:
 
 
 def _files(part: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """No link is followed, and another process may remove a file at any moment."""
+    """List the files under a path. It follows no link, and skips files removed meanwhile."""
     paths = [part]
     if part.is_dir() and not part.is_symlink():
         paths = [Path(folder, name) for folder, _, names in os.walk(part) for name in names]
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             yield path, path.lstat()
-
-
-def cache_folder() -> Path:
-    """The folder of every cache. It may not exist yet, and anything in it may go at any time."""
-    if (root := cache_home()) is None:
-        raise OptionError("this user has no home folder for the cache: set XDG_CACHE_HOME")
-    return root / "byoc"
-
-
-def cache_home() -> Path | None:
-    """A container may run as a user that has no home."""
-    choices = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")  # noqa: PTH111
-    return next(filter(Path.is_absolute, map(Path, choices)), None)

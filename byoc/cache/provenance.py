@@ -1,4 +1,4 @@
-"""Which code a backend runs: its source, the compiler's, and the libraries under both."""
+"""Fingerprinting the code that a backend runs: its source, the compiler's, and their libraries."""
 
 import hashlib
 import os
@@ -24,6 +24,8 @@ _COMPILER = {"byoc", "core_ir", "json_runtime"}
 _INSTALLED = {"site-packages", "dist-packages"}
 _MOST_FILES = 5000
 _LISTED = re.compile(rb"(?:^|,)\s*(\w+)")
+_watchers: dict[object, list[str]] = {}
+"""For the whole process, since a codegen may work on threads of its own."""
 
 
 class UnknownProvenanceError(Exception):
@@ -31,7 +33,7 @@ class UnknownProvenanceError(Exception):
 
 
 def provenance(backend: type, distributions: Iterable[str]) -> list[object]:
-    """A value that differs whenever the code behind this class, of these distributions, may.
+    """Fingerprint the code behind a class and its distributions, for a cache key.
 
     The compiler and the packages of the class count by their files. So do those that they import,
     unless they lie in site-packages, where nothing changes but by being installed again.
@@ -49,7 +51,7 @@ def provenance(backend: type, distributions: Iterable[str]) -> list[object]:
 
 
 def stamp_of(path: str) -> str:
-    """Tells a file from the one that replaces it, without reading it."""
+    """A file's size and modification time, which tell it from its replacement."""
     stat = os.stat(path)  # noqa: PTH116
     return f"{stat.st_size} {stat.st_mtime_ns}"
 
@@ -61,7 +63,7 @@ class _Package:
     imports: frozenset[str] = frozenset()
 
     def require_unchanged(self) -> None:
-        """After a change, nobody knows whether this process has the old code or the new."""
+        """Raise if a file changed after this process began, which may have either version."""
         for root in self.roots:
             for path in _files(root):
                 if os.stat(path).st_ctime_ns > STARTED_NS:  # noqa: PTH116
@@ -70,6 +72,7 @@ class _Package:
 
 @cache
 def _source(name: str) -> _Package:
+    """Fingerprint a package by the contents of its files, and find what it imports."""
     if not (roots := _roots(name)):
         raise UnknownProvenanceError(f"the module {name} has no source")
     digest, imports = hashlib.sha256(), set[str]()
@@ -86,14 +89,14 @@ def _source(name: str) -> _Package:
 
 
 def _imports(source: bytes) -> Iterator[str]:
-    """Those inside functions count too, which `sys.modules` would not tell."""
+    """Find the packages that source imports, inside functions too, which `sys.modules` misses."""
     for origin, listed in _IMPORT.findall(source):
         yield from (name.decode() for name in _LISTED.findall(origin or listed))
 
 
 @cache
 def _imported(name: str) -> _Package:
-    """One that is absent, or has no file of its own, counts by that fact alone."""
+    """Fingerprint a dependency: by its source, by a stamp if it is installed, or as absent."""
     roots = _roots(name)
     if any(_INSTALLED.isdisjoint(Path(root).parts) for root in roots):
         return _source(name)
@@ -103,7 +106,7 @@ def _imported(name: str) -> _Package:
 
 
 def _roots(name: str) -> tuple[str, ...]:
-    """The folders of a package, or the file of a module. It is not imported."""
+    """Find the folders of a package, or the file of a module, without importing it."""
     try:
         spec = find_spec(name)
     except (ImportError, ValueError):
@@ -116,7 +119,7 @@ def _roots(name: str) -> tuple[str, ...]:
 
 
 def _files(root: str) -> Iterator[str]:
-    """In a fixed order. Each build asks, so it avoids `Path`, which is several times slower."""
+    """List source files in a fixed order. It avoids `Path`, which is several times slower."""
     if not os.path.isdir(root):  # noqa: PTH112
         yield root
     for folder, folders, names in os.walk(root, followlinks=True):
@@ -130,7 +133,7 @@ def _is_source(name: str) -> bool:
 
 @cache
 def _versions(distribution: str) -> dict[str, str | None]:
-    """Its own and its requirements', among which are tools and headers that nothing imports."""
+    """The versions of a distribution and its requirements, such as tools that nothing imports."""
     required = metadata.requires(distribution) or ()
     names = [distribution, *(re.split(r"[^\w.-]", line)[0] for line in required)]
     return {name: _version(name) for name in names}
@@ -144,13 +147,9 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-_watchers: dict[object, list[str]] = {}
-"""For the whole process, since a codegen may work on threads of its own."""
-
-
 @contextmanager
 def outside_reads() -> Iterator[list[str]]:
-    """Yields the list of the reasons that are given meanwhile."""
+    """Collect the reasons given to `reads_outside` during a block."""
     token = object()
     try:
         yield _watchers.setdefault(token, [])
@@ -159,6 +158,6 @@ def outside_reads() -> Iterator[list[str]]:
 
 
 def reads_outside(reason: str) -> None:
-    """Keep the regions that are being compiled out of the cache."""
+    """Keep the regions being compiled out of the cache: they depend on what no key covers."""
     for reasons in list(_watchers.values()):
         reasons.append(reason)

@@ -1,15 +1,14 @@
-"""Compiling only the regions that no earlier build has compiled.
+"""The cache of generated code: compiling only the regions that no earlier build has compiled.
 
 The result must be what `codegen` would give for all of them. So regions have an entry each only
 where their code has been seen to come apart, and otherwise share one, which any change misses.
+Large arrays are entries of their own, named by their contents.
 """
 
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Literal
 
 import msgspec
 import numpy as np
@@ -18,23 +17,34 @@ from byoc import registry
 from byoc.backend import Backend
 from byoc.cache.disk import DiskCache, is_enabled, key_of, size_limit
 from byoc.cache.provenance import UnknownProvenanceError, outside_reads, provenance
-from byoc.generated import Argument, Generated, KernelCall, NamedConstant, Param, Result, Temporary
+from byoc.generated import (
+    Argument,
+    Generated,
+    KernelCall,
+    NamedConstant,
+    Param,
+    Result,
+    Temporary,
+    array_digest,
+)
 from byoc.program.target_code import TargetCode, same_constant
 from core_ir.graph import Constant, Function, IRModule, Origin, Value
 from core_ir.structure import structure_digest
-from core_ir.types import Array, DType, TensorType
+from core_ir.types import Array, DType
 from json_runtime.format.records import from_size
 from json_runtime.module import RuntimeModule
 from json_runtime.plugin.errors import blaming
-from json_runtime.system.allocation import chunks
 
 log = logging.getLogger(__name__)
-
 Codegen = Callable[[IRModule], Generated]
+
+_REGIONS, _WEIGHTS = DiskCache("regions"), DiskCache("weights")
+_SMALL_BYTES = 4096
+"""An array of at most this size is kept in its region's entry."""
 
 
 def generate_missing(backend: Backend, module: IRModule, codegen: Codegen) -> Generated:
-    """What `codegen(module)` would return, for a module of this backend's regions."""
+    """Return what `codegen(module)` would, calling it only on regions that are not cached."""
     if not is_enabled() or (identity := identity_of(backend)) is None:
         return codegen(module)
     digests = RegionDigests()
@@ -57,11 +67,11 @@ def generate_missing(backend: Backend, module: IRModule, codegen: Codegen) -> Ge
         log.info("not cached: %s", next(iter(reads), "its code has changed"))
         return fresh
     code = TargetCode(backend.name, fresh, missed)
-    parts = _taken_apart(code, missed)
+    parts = _split_by_region(code, missed)
     whole = parts and _joined([*hits, *parts])
     if hits and not whole:
         return codegen(module)
-    if is_known and parts and (hits or _is_seen_apart(parts)):
+    if is_known and parts and (hits or _has_separate_modules(parts)):
         for region, part in zip(missed, parts, strict=True):
             remember(keys[region], part, region.constants)
     elif is_known:
@@ -70,7 +80,7 @@ def generate_missing(backend: Backend, module: IRModule, codegen: Codegen) -> Ge
 
 
 def identity_of(backend: Backend) -> str | None:
-    """A digest of all that its code depends on, regions apart. None if that cannot be known."""
+    """Digest all that a backend's code depends on, regions apart. None if that is unknown."""
     try:
         plugin = next((p for p in registry.plugins() if p.backend is type(backend)), None)
         if plugin is None or plugin.package is None:
@@ -88,8 +98,8 @@ def identity_of(backend: Backend) -> str | None:
     return key_of([backend.name, repr(asdict(backend.options)), str(own), code])
 
 
-def _taken_apart(code: TargetCode, regions: Sequence[Function]) -> list[Generated] | None:
-    """Each region's share, unless one would hold what is there only for another's sake."""
+def _split_by_region(code: TargetCode, regions: Sequence[Function]) -> list[Generated] | None:
+    """Split generated code by region. None if a share would hold what only another needs."""
     parts = [code.of([region]) for region in regions]
     readers = Counter(name for region in regions for name in region.constants)
     for region, part in zip(regions, parts, strict=True):
@@ -102,13 +112,14 @@ def _taken_apart(code: TargetCode, regions: Sequence[Function]) -> list[Generate
     return parts
 
 
-def _is_seen_apart(parts: Sequence[Generated]) -> bool:
-    """A backend that puts all in one module looks like any other, if all regions are alike."""
+def _has_separate_modules(parts: Sequence[Generated]) -> bool:
+    """Whether the regions' modules differ, which shows that the backend keeps them apart.
+    If all regions are alike, a backend that puts all in one module looks like any other."""
     return len({frozenset(s for m in part.modules for s in m.symbols) for part in parts}) > 1
 
 
 def _joined(parts: Sequence[Generated]) -> Generated | None:
-    """None if they give one name to different things, as a backend that numbers them would."""
+    """Merge generated code. None if one name stands for different things in two parts."""
     modules: dict[str, RuntimeModule] = {}
     constants: dict[str, Array] = {}
     for part in parts:
@@ -125,21 +136,14 @@ def _joined(parts: Sequence[Generated]) -> Generated | None:
     )
 
 
-def array_digest(array: Array) -> bytes:
-    digest = hashlib.sha256(str(TensorType.of(array)).encode())
-    for chunk in chunks(array):
-        digest.update(chunk)
-    return digest.digest()
-
-
 class RegionDigests:
-    """For the regions of one module, whose weights are each read once."""
+    """Digests all that a backend can see of a module's regions. It reads each weight once."""
 
     def __init__(self) -> None:
         self._weights: dict[str, bytes] = {}
 
     def of(self, region: Function) -> tuple[str, list[list[str]]]:
-        """With the order of each node's attributes, which a backend may write them in."""
+        """A region's digest, and the order of its attributes, which a backend's code may follow."""
         orders = [list(node.attrs) for body in region.with_bodies() for node in body.nodes]
         return structure_digest(region, self._describe), orders
 
@@ -151,14 +155,9 @@ class RegionDigests:
             yield self._weights[value.name]
 
 
-_REGIONS, _WEIGHTS = DiskCache("regions"), DiskCache("weights")
-_SMALL_BYTES = 4096
-"""An array of at most this size is kept in its region's entry."""
-
-
 class _Call(msgspec.Struct, array_like=True):
     symbol: str
-    arguments: list[tuple[Literal["param", "result", "constant", "temporary"], int]]
+    arguments: list[tuple[str, int]]
     """Each is a kind and a position: in the region's signature, or in the entry's tables."""
     dims: list[str]
     origins: tuple[Origin, ...]
@@ -184,8 +183,10 @@ class _Entry(msgspec.Struct):
 
 
 def remember(key: object, generated: Generated, weights: Mapping[str, Constant]) -> None:
-    """`generated` must have passed `TargetCode`'s checks. `weights` are the model's."""
-    made = {n: x for n, x in generated.constants.items() if not _is_own(x, weights.get(n))}
+    """Store code that has passed `TargetCode`'s checks, without the model's own `weights`."""
+    made = {
+        n: x for n, x in generated.constants.items() if not _is_models_weight(x, weights.get(n))
+    }
     if sum(array.nbytes for array in made.values()) > size_limit() // 2:
         return
     calls = [call for each in generated.calls.values() for call in each]
@@ -206,6 +207,7 @@ def remember(key: object, generated: Generated, weights: Mapping[str, Constant])
 
 
 def recall(key: object, weights: Mapping[str, Constant]) -> Generated | None:
+    """Rebuild the code stored under a key, with the model's `weights`. None if any part is gone."""
     if (entry := _REGIONS.recall(key, _Entry)) is None:
         return None
     constants = {}
@@ -223,7 +225,7 @@ def recall(key: object, weights: Mapping[str, Constant]) -> Generated | None:
     return Generated(entry.modules, constants, calls, entry.baked)
 
 
-def _is_own(array: Array, weight: Constant | None) -> bool:
+def _is_models_weight(array: Array, weight: Constant | None) -> bool:
     return weight is not None and same_constant(array, weight.data)
 
 
@@ -244,30 +246,21 @@ def _restored(made: _StoredArray) -> Array | None:
 
 
 def _encoded_call(call: KernelCall, positions: Mapping[Argument, int]) -> _Call:
-    spelled = _Call(
-        call.symbol, [], list(map(str, call.dims)), call.origins, call.in_place, call.copies
-    )
-    for argument in call.arguments:
-        match argument:
-            case Param(position):
-                spelled.arguments.append(("param", position))
-            case Result(position):
-                spelled.arguments.append(("result", position))
-            case NamedConstant():
-                spelled.arguments.append(("constant", positions[argument]))
-            case Temporary():
-                spelled.arguments.append(("temporary", positions[argument]))
-    return spelled
+    arguments = [
+        (type(a).__name__, a.position if isinstance(a, Param | Result) else positions[a])
+        for a in call.arguments
+    ]
+    dims = list(map(str, call.dims))
+    return _Call(call.symbol, arguments, dims, call.origins, call.in_place, call.copies)
 
 
 def _decoded_call(
     call: _Call, constants: Sequence[NamedConstant], temporaries: Sequence[Temporary]
 ) -> KernelCall:
-    def argument(kind: str, position: int) -> Argument:
-        if kind in ("param", "result"):
-            return Param(position) if kind == "param" else Result(position)
-        return constants[position] if kind == "constant" else temporaries[position]
-
-    arguments = tuple(argument(*each) for each in call.arguments)
+    named: dict[str, Sequence[Argument]] = {"NamedConstant": constants, "Temporary": temporaries}
+    arguments = tuple(
+        Param(i) if kind == "Param" else Result(i) if kind == "Result" else named[kind][i]
+        for kind, i in call.arguments
+    )
     dims = tuple(map(from_size, call.dims))
     return KernelCall(call.symbol, arguments, dims, call.origins, call.in_place, call.copies)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from byoc.frontend.schema import attributes, input_names
+from byoc.frontend.protos import attributes, input_names
 from byoc.frontend.topology import FileNode
 from core_ir.builder import Builder
 from core_ir.control import NewSize, if_node, while_node
@@ -38,7 +38,7 @@ def _read_if(scope: Scope, node: FileNode, inputs: Inputs) -> Outputs:
 
     def branch(kind: str) -> Function:
         inner = scope.nested(node.subgraphs[f"{kind}_branch"])
-        results = _counted(inner.run(()), len(node.proto.output))
+        results = _require_count(inner.run(()), len(node.proto.output))
         return Function(kind, (), tuple(inner.nodes), tuple(results[i] for i in wanted.values()))
 
     if (known := scope.folder.elements(condition)) is not None:
@@ -58,7 +58,7 @@ def _read_loop(scope: Scope, node: FileNode, inputs: Inputs) -> Outputs:
     def trip(inner: Scope, number: Value, carried: Sequence[Value]) -> list[Value]:
         given = zip((number, _TRUE), declared, strict=False)
         steering = [_shaped(inner, node, value, (1,) * len(dims)) for value, dims in given]
-        return _counted(inner.run([*steering, *carried]), 1 + len(node.proto.output))
+        return _require_count(inner.run([*steering, *carried]), 1 + len(node.proto.output))
 
     initial = list(filter(None, inputs[2:]))
     outputs = _loop(scope, node, limit, condition or _TRUE, initial, trip)
@@ -95,7 +95,7 @@ def _scan_each_batch(
 def _scan(
     scope: Scope, node: FileNode, operands: Sequence[Value], count: int, attrs: Mapping[str, Any]
 ) -> Sequence[Value]:
-    """The first `count` operands are carried."""
+    """Read a Scan as a loop. The first `count` operands are carried, and the rest are scanned."""
     scanned = _with_axes(operands[count:], attrs, "input")
     length = min((x.shape[axis] for x, axis, _ in scanned), key=lambda n: not isinstance(n, int))
     sequences = []
@@ -105,7 +105,7 @@ def _scan(
 
     def trip(inner: Scope, number: Value, carried: Sequence[Value]) -> list[Value]:
         rows = [inner.add(node, "Gather", x, number, axis=axis) for x, axis in sequences]
-        return [_TRUE, *_counted(inner.run([*carried, *rows]), len(node.proto.output))]
+        return [_TRUE, *_require_count(inner.run([*carried, *rows]), len(node.proto.output))]
 
     limit = scope.add(node, DIMS, values=(length,), shape=())
     looped = _loop(scope, node, limit, _TRUE, operands[:count], trip)
@@ -138,7 +138,7 @@ def _loop(
     initial: Sequence[Value],
     trip: Trip,
 ) -> Sequence[Value]:
-    """A `while` that carries the number of the trip before the loop's own values."""
+    """Add a `while` that carries the number of the trip before the loop's own values."""
     if len(node.proto.output) < len(initial):
         raise ModelError(f"it needs an output for each of its {len(initial)} carried values")
     graph = node.subgraphs["body"]
@@ -176,10 +176,10 @@ def _loop(
 def _attributes(scope: Scope, node: FileNode, inputs: Inputs) -> Mapping[str, Any]:
     schema = scope.schema(node)
     input_names(schema, inputs)
-    return attributes(node.proto, schema, scope.context.tensors)
+    return attributes(node.proto, schema, scope.context.tensors.array)
 
 
-def _counted(results: list[Value], count: int) -> list[Value]:
+def _require_count(results: list[Value], count: int) -> list[Value]:
     if len(results) != count:
         raise ModelError(f"its subgraph needs {count} outputs, not {len(results)}")
     return results

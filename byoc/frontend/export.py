@@ -23,7 +23,7 @@ from onnx import (
 from onnx.defs import OpSchema
 
 from byoc.frontend.functions import rename_values
-from byoc.frontend.opaque import MAX_SHOWN, is_shown
+from byoc.frontend.opaque import MAX_INFERENCE_ELEMENTS, feeds_inference
 from byoc.frontend.protos import (
     ELEMENT_TYPES,
     IR_VERSION,
@@ -31,13 +31,14 @@ from byoc.frontend.protos import (
     ONNX_DOMAIN,
     domain_of,
     error_context,
+    formal_inputs,
     opset_imports,
     opsets_of,
     schema_of,
+    takes,
     value_info,
     with_nested,
 )
-from byoc.frontend.schema import formal_inputs, takes
 from core_ir.dim import Atom, Dim, Symbol, Symbolic, as_symbol, terms
 from core_ir.errors import UnsupportedError
 from core_ir.graph import EXECUTOR_OPS, Constant, Function, Node, Value
@@ -48,16 +49,18 @@ from core_ir.spelling import Contents, earliest_opset, in_onnx_ops, onnx_attribu
 from core_ir.types import Array, DType, Shape, TensorType
 
 _SIZE = TensorType(DType.INT64, (1,))
+BASE_OPSET = 20
+"""What defined ops are written in, unless one of the nodes needs a later opset."""
 
 
 def to_onnx(
-    function: Function, *, embed_up_to: float = MAX_SHOWN
+    function: Function, *, embed_up_to: float = MAX_INFERENCE_ELEMENTS
 ) -> tuple[ModelProto, dict[str, Array]]:
-    """A model whose inputs and outputs are the function's, by position, and the constants that are
-    kept outside it: external initializers of the same names.
+    """Write a function as an ONNX model. Return it, and its external initializers by name.
 
-    Constants of at most `embed_up_to` elements are inside, and so is any that an opaque node may
-    take its shape from. After the parameters comes an `int64[1]` input for each of `hidden_sizes`.
+    The inputs and outputs are the function's, by position, and then comes an `int64[1]` input for
+    each of `hidden_sizes`. Constants of at most `embed_up_to` elements are inside the model, and so
+    is any that an opaque node may take its shape from.
     """
     for node in function.nodes:
         if node.op in EXECUTOR_OPS:
@@ -73,7 +76,7 @@ def to_onnx(
 
 
 def hidden_sizes(function: Function) -> list[Symbol]:
-    """The sizes that it uses, and that no parameter has as a whole extent."""
+    """The symbolic sizes that a function uses, and that no parameter has as a whole extent."""
     shown = {as_symbol(dim) for param in function.params for dim in param.shape}
     return [size for size in function.sizes if size not in shown]
 
@@ -81,26 +84,28 @@ def hidden_sizes(function: Function) -> list[Symbol]:
 class _Exporter:
     def __init__(self, function: Function, hidden: Sequence[Symbol], embed_up_to: float) -> None:
         self.function = function
-        self.draft = draft = _GraphBuilder()
-        self.opsets = {ONNX_DOMAIN: max(map(needed_opset, function.nodes), default=BASE_OPSET)}
+        self.builder = builder = _GraphBuilder()
+        self.opsets = {ONNX_DOMAIN: max(map(_needed_opset, function.nodes), default=BASE_OPSET)}
         self.functions: dict[tuple[str, str, str], FunctionProto] = {}
         self.node_names = UniqueNames()
         self.outside: dict[str, Array] = {}
-        shown = {v.name for n in function.nodes if n.foreign for v in n.operands if is_shown(v)}
+        shown = {
+            v.name for n in function.nodes if n.foreign for v in n.operands if feeds_inference(v)
+        }
         for name, constant in function.constants.items():
-            draft.names.fresh(name)
+            builder.names.fresh(name)
             if name in shown or constant.data.size <= embed_up_to:
-                draft.initializers.append(numpy_helper.from_array(constant.data, name))
+                builder.initializers.append(numpy_helper.from_array(constant.data, name))
             else:
-                draft.initializers.append(_external(constant))
+                builder.initializers.append(_external(constant))
                 self.outside[name] = constant.data
         values = (*function.params, *function.results, *function.producers)
         variables = dict.fromkeys(value for value in values if not isinstance(value, Constant))
-        self.names = {value: draft.names.fresh(value.name) for value in variables}
+        self.names = {value: builder.names.fresh(value.name) for value in variables}
         for param in function.params:
-            draft.learn_sizes(self.names[param], param.shape)
+            builder.learn_sizes(self.names[param], param.shape)
         self.inputs = [value_info(self.names[param], param.type) for param in function.params]
-        self.inputs += [value_info(draft.input_for(size), _SIZE) for size in hidden]
+        self.inputs += [value_info(builder.input_for(size), _SIZE) for size in hidden]
 
     def name(self, value: Value | None) -> str:
         return "" if value is None else self.names.get(value, value.name)
@@ -109,25 +114,25 @@ class _Exporter:
         if node.foreign:
             self._add_foreign(node, ModelProto.FromString(node.foreign.proto))
         elif node.op == DIMS:
-            sizes = self.draft.tensor(Contents(node.output.type, node.attrs["values"]))
+            sizes = self.builder.tensor(Contents(node.output.type, node.attrs["values"]))
             self._append("Identity", [sizes], [self.name(node.output)])
         else:
             self._add_defined(node)
 
     def _append(self, op: str, inputs: Sequence[str], outputs: Sequence[str]) -> NodeProto:
-        self.draft.nodes.append(helper.make_node(op, inputs, outputs))
-        return self.draft.nodes[-1]
+        self.builder.nodes.append(helper.make_node(op, inputs, outputs))
+        return self.builder.nodes[-1]
 
     def _add_defined(self, node: Node) -> None:
         schema = schema_of(node.op, self.opsets[ONNX_DOMAIN])
-        if schema is None or not fits(schema, node):
+        if schema is None or not _fits(schema, node):
             raise UnsupportedError(f"no opset has it for {[str(v.type) for v in node.operands]}")
         attrs = dict(onnx_attributes(node))
         inputs = [self.name(value) for value in node.inputs]
         for position, formal in enumerate(schema.inputs):
             if formal.name in attrs or position == len(inputs):
                 given = attrs.pop(formal.name, None)
-                name = "" if given is None else self.draft.tensor(_as_contents(given))
+                name = "" if given is None else self.builder.tensor(_as_contents(given))
                 inputs.insert(position, name)
         attrs = {name: a for name, a in attrs.items() if a is not None}
         while inputs and not inputs[-1]:
@@ -142,12 +147,12 @@ class _Exporter:
         ours, theirs = (*node.operands, *node.outputs), (*graph.input, *graph.output)
         names = {"": ""} | {t.name: self.name(v) for t, v in zip(theirs, ours, strict=True)}
         rename_values(
-            graph, cache(lambda old: names[old] if old in names else self.draft.names.fresh(old))
+            graph, cache(lambda old: names[old] if old in names else self.builder.names.fresh(old))
         )
         for proto in graph.node:
             proto.name = self.node_names.fresh(proto.name or proto.op_type)
-        self.draft.nodes += graph.node
-        self.draft.initializers += graph.initializer
+        self.builder.nodes += graph.node
+        self.builder.initializers += graph.initializer
         self.functions |= {(f.domain, f.name, f.overload): f for f in model.functions}
         self.opsets = opsets_of(model) | self.opsets
 
@@ -156,15 +161,15 @@ class _Exporter:
         for value in self.function.results:
             name = self.name(value)
             if name in outputs or value not in self.function.producers:
-                name = self._append("Identity", [name], [self.draft.names.fresh(name)]).output[0]
+                name = self._append("Identity", [name], [self.builder.names.fresh(name)]).output[0]
             outputs[name] = value.type
         opaque = [v for node in self.function.nodes if node.foreign for v in node.outputs]
         graph = helper.make_graph(
-            self.draft.nodes,
+            self.builder.nodes,
             self.function.name,
             self.inputs,
             [value_info(name, type_) for name, type_ in outputs.items()],
-            self.draft.initializers,
+            self.builder.initializers,
             value_info=[
                 value_info(n, v.type) for v in opaque if (n := self.name(v)) not in outputs
             ],
@@ -197,7 +202,7 @@ def _as_contents(given: Contents | tuple[Any, ...]) -> Contents:
 def _attribute(schema: OpSchema, name: str, value: Any) -> AttributeProto:
     kind = schema.attributes[name].type
     if isinstance(value, Contents):
-        value = numpy_helper.from_array(as_array(value))
+        value = numpy_helper.from_array(_as_array(value))
     elif isinstance(value, tuple) and any(isinstance(item, Symbolic) for item in value):
         raise UnsupportedError(f"its attribute {name!r} is symbolic: {list(value)}")
     elif kind == OpSchema.AttrType.INT:
@@ -207,11 +212,7 @@ def _attribute(schema: OpSchema, name: str, value: Any) -> AttributeProto:
     return helper.make_attribute(name, value)
 
 
-BASE_OPSET = 20
-"""What defined ops are written in, unless one of the nodes needs a later opset."""
-
-
-def fits(schema: OpSchema, node: Node) -> bool:
+def _fits(schema: OpSchema, node: Node) -> bool:
     """Whether this version of the op has the node's attributes, and takes its operands."""
     names = {*schema.attributes, *(formal.name for formal in schema.inputs)}
     attrs = onnx_attributes(node)
@@ -223,11 +224,11 @@ def fits(schema: OpSchema, node: Node) -> bool:
 def first_opset(node: Node) -> int | None:
     """The earliest opset that a defined node can be written in."""
     opsets = range(max(BASE_OPSET, earliest_opset(node)), onnx.defs.onnx_opset_version() + 1)
-    return next((n for n in opsets if (s := schema_of(node.op, n)) and fits(s, node)), None)
+    return next((n for n in opsets if (s := schema_of(node.op, n)) and _fits(s, node)), None)
 
 
-def needed_opset(node: Node) -> int:
-    """For an opaque node, the earliest opset in which it means what it does in its own."""
+def _needed_opset(node: Node) -> int:
+    """The earliest opset that a node can be written in, and still mean the same."""
     if not node.foreign:
         return first_opset(node) or BASE_OPSET
     model = ModelProto.FromString(node.foreign.proto)
@@ -244,6 +245,7 @@ def _versions(model: ModelProto, opset: int) -> list[int | None]:
 
 
 def in_opset(model: ModelProto, opset: int) -> ModelProto:
+    """Convert a model to another opset, if any of its ops differs there."""
     own = opsets_of(model).get(ONNX_DOMAIN, opset)
     if _versions(model, own) == _versions(model, opset):
         return model
@@ -256,6 +258,8 @@ def in_opset(model: ModelProto, opset: int) -> ModelProto:
 
 
 class _GraphBuilder:
+    """An ONNX graph while it is written, with the arithmetic that computes its symbolic sizes."""
+
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
@@ -270,14 +274,14 @@ class _GraphBuilder:
                 self._sources.setdefault(symbol, (name, axis))
 
     def input_for(self, size: Symbol) -> str:
-        """Name an input, an int64 vector of one element, that tells a size."""
+        """Name an input, an int64 vector of one element, that gives a size."""
         self._sizes[size.dim] = self.names.fresh(size.name)
         return self._sizes[size.dim]
 
     def tensor(self, contents: Contents) -> str:
-        """A value that holds `contents`."""
+        """Add a value that holds `contents`, and return its name."""
         if not any(isinstance(element, Symbolic) for element in contents.elements):
-            return self._literal(as_array(contents))
+            return self._literal(_as_array(contents))
         flat = self._add("Concat", *map(self._size, contents.elements), axis=0)
         shaped = self._add("Reshape", flat, self._literal(np.array(contents.type.shape, np.int64)))
         return self._add("Cast", shaped, to=ELEMENT_TYPES[contents.type.dtype])
@@ -292,7 +296,7 @@ class _GraphBuilder:
         return self.initializers[-1].name
 
     def _size(self, dim: Dim) -> str:
-        """An int64 vector of one element."""
+        """Add the nodes that compute a size, as an int64 vector of one element."""
         if isinstance(dim, int):
             return self._literal(np.array([dim], np.int64))
         if dim not in self._sizes:
@@ -319,6 +323,6 @@ class _GraphBuilder:
         return self._add("Div", self._add("Sub", left, self._add("Mod", left, right)), right)
 
 
-def as_array(contents: Contents) -> Array:
+def _as_array(contents: Contents) -> Array:
     flat = np.array(contents.elements, contents.type.dtype.numpy)
     return flat.reshape(np.array(contents.type.shape, int))

@@ -1,4 +1,4 @@
-"""Reading the tensors in a model's file, and beside it."""
+"""Reading a model's files: telling their format, parsing ONNX, and mapping external tensors."""
 
 from __future__ import annotations
 
@@ -20,9 +20,76 @@ from core_ir.errors import ModelError
 from core_ir.types import MAX_REPEATS, Array, TensorType
 from json_runtime.system.files import HEAD_BYTES, LFS_POINTER, opened, other_kind, reason_of
 
+IR_TEXT = "ir"
+_MAX_PROTOBUF_BYTES = 2**31 - 1
+_COMMENTS = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*"
+_STARTS = {
+    "protobuf": rb"\x08",
+    IR_TEXT: _COMMENTS + rb"(const\s+@|baked\s+@|outputs\s|func\s)",
+    "json": rb'\s*\{\s*"',
+    "onnxtxt": _COMMENTS + rb"<\s*\w+\s*:",
+    "textproto": _COMMENTS + rb"ir_version\s*:",
+}
+_PARSE_ERRORS = (
+    message.DecodeError,
+    text_format.ParseError,
+    json_format.ParseError,
+    onnx.parser.ParseError,
+    RecursionError,
+    ValueError,
+)
+_DETAIL_SHOWN = 300
+
+
+def format_of(path: Path) -> str:
+    """Tell a file's format by its start, or else its suffix: `IR_TEXT`, or ONNX's name for it."""
+    head = contents_of(path, HEAD_BYTES)
+    if head.startswith(b"PK\3\4") and b"manifest.json" in head[:64]:
+        raise ModelError(f"{path} is an artifact: run it, or give the model that it was built from")
+    if kind := other_kind(head):
+        raise ModelError(f"{path} is not an ONNX model, but {kind}")
+    by_start = (name for name, start in _STARTS.items() if re.match(start, head))
+    by_suffix = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+    return next(by_start, IR_TEXT if path.suffix == ".ir" else by_suffix or "protobuf")
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    """Parse a file, and leave its external data where it is."""
+    if (format_ := format_of(path)) == IR_TEXT:
+        raise ModelError(f"{path} is not an ONNX model, but the IR's text")
+    if format_ == "protobuf" and path.stat().st_size > _MAX_PROTOBUF_BYTES:
+        raise ModelError(
+            f"{path} is over 2 GB: a model that large keeps its weights in other files"
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
+            return onnx.load_model_from_string(contents_of(path), format_)
+    except _PARSE_ERRORS as error:
+        raise ModelError(
+            f"{path} is not an ONNX model, or is cut short: {_detail(error)}"
+        ) from None
+
+
+def contents_of(path: Path, limit: int = -1) -> bytes:
+    try:
+        with opened(path) as file:
+            return file.read(limit)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {reason_of(error)}") from None
+
+
+def _detail(error: Exception) -> str:
+    if isinstance(error, RecursionError) or "MaxDepth" in str(error):
+        return "it is nested too deeply for protobuf"
+    said = error.args[0] if isinstance(error, onnx.parser.ParseError) else error
+    text = said.decode(errors="replace") if isinstance(said, bytes) else str(said)
+    lines = [line for line in text.splitlines() if not line.startswith("Error context")]
+    return " ".join(lines)[:_DETAIL_SHOWN]
+
 
 class TensorReader:
-    """Gives the tensors of one model as arrays. Those in external files are mapped, not copied."""
+    """Reads the tensors of one model as arrays. Those in external files are mapped, not copied."""
 
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
@@ -103,72 +170,3 @@ def _mapped(path: Path) -> mmap.mmap | bytes:
         raise ModelError(f"the file of its data, {path}, is missing") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {reason_of(error)}") from None
-
-
-IR_TEXT = "ir"
-
-_MAX_PROTOBUF_BYTES = 2**31 - 1
-_COMMENTS = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*"
-_STARTS = {
-    "protobuf": rb"\x08",
-    IR_TEXT: _COMMENTS + rb"(const\s+@|baked\s+@|outputs\s|func\s)",
-    "json": rb'\s*\{\s*"',
-    "onnxtxt": _COMMENTS + rb"<\s*\w+\s*:",
-    "textproto": _COMMENTS + rb"ir_version\s*:",
-}
-_PARSE_ERRORS = (
-    message.DecodeError,
-    text_format.ParseError,
-    json_format.ParseError,
-    onnx.parser.ParseError,
-    RecursionError,
-    ValueError,
-)
-_DETAIL_SHOWN = 300
-
-
-def format_of(path: Path) -> str:
-    """`IR_TEXT`, or ONNX's name for one of its formats: by the file's start, or else its suffix."""
-    head = contents_of(path, HEAD_BYTES)
-    if head.startswith(b"PK\3\4") and b"manifest.json" in head[:64]:
-        raise ModelError(f"{path} is an artifact: run it, or give the model that it was built from")
-    if kind := other_kind(head):
-        raise ModelError(f"{path} is not an ONNX model, but {kind}")
-    by_start = (name for name, start in _STARTS.items() if re.match(start, head))
-    by_suffix = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
-    return next(by_start, IR_TEXT if path.suffix == ".ir" else by_suffix or "protobuf")
-
-
-def contents_of(path: Path, limit: int = -1) -> bytes:
-    try:
-        with opened(path) as file:
-            return file.read(limit)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {reason_of(error)}") from None
-
-
-def load_model(path: Path) -> onnx.ModelProto:
-    """Parse a file, and leave its external data where it is."""
-    if (format_ := format_of(path)) == IR_TEXT:
-        raise ModelError(f"{path} is not an ONNX model, but the IR's text")
-    if format_ == "protobuf" and path.stat().st_size > _MAX_PROTOBUF_BYTES:
-        raise ModelError(
-            f"{path} is over 2 GB: a model that large keeps its weights in other files"
-        )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
-            return onnx.load_model_from_string(contents_of(path), format_)
-    except _PARSE_ERRORS as error:
-        raise ModelError(
-            f"{path} is not an ONNX model, or is cut short: {_detail(error)}"
-        ) from None
-
-
-def _detail(error: Exception) -> str:
-    if isinstance(error, RecursionError) or "MaxDepth" in str(error):
-        return "it is nested too deeply for protobuf"
-    said = error.args[0] if isinstance(error, onnx.parser.ParseError) else error
-    text = said.decode(errors="replace") if isinstance(said, bytes) else str(said)
-    lines = [line for line in text.splitlines() if not line.startswith("Error context")]
-    return " ".join(lines)[:_DETAIL_SHOWN]

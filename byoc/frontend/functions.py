@@ -1,4 +1,4 @@
-"""Ops that are made of other ops: a model's own functions, and those in ONNX's schemas.
+"""Inlining functions: a model's own, and those in ONNX's schemas.
 
 A call becomes a graph of its own, which reads and defines the caller's values by their names.
 """
@@ -36,7 +36,7 @@ def never(op: str, origin: Origin) -> bool:
 
 
 class FunctionTable:
-    """The functions of one model."""
+    """The functions of one model, checked for recursion and for their size once inlined."""
 
     def __init__(self, functions: Iterable[FunctionProto]) -> None:
         self._functions: dict[_Key, FunctionProto] = {}
@@ -57,7 +57,7 @@ class FunctionTable:
         return self._functions.get(_callee(node))
 
     def needed_by(self, node: NodeProto) -> list[FunctionProto]:
-        """All that it calls, directly or not, each before its callers."""
+        """The functions that a node calls, directly or not, each before its callers."""
         return [self._functions[key] for key in post_order(self._calls([node]), self._callees)]
 
     def _callees(self, key: _Key) -> list[_Key]:
@@ -98,8 +98,8 @@ def schema_function(
 
 
 def body_of(call: FileNode, function: FunctionProto, wanted: Collection[str]) -> FileGraph:
-    """The function as this node calls it. The graph's outputs are those of the node's that are
-    `wanted`, in order. Its other values and its nodes are named after the call."""
+    """Instantiate a function for a call, as a graph whose values and nodes are named after it.
+    Its outputs are those of the call's that are `wanted`, in order."""
     proto, prefix = call.proto, call.origin.node
     if len(proto.input) > len(function.input) or len(proto.output) > len(function.output):
         raise ModelError(
@@ -129,7 +129,7 @@ def body_of(call: FileNode, function: FunctionProto, wanted: Collection[str]) ->
 
 
 def _bind_attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> None:
-    """An attribute that refers to one which the call leaves out is left out too."""
+    """Fill in a node's references to the call's attributes. Drop those that the call omits."""
     for position, attribute in reversed(list(enumerate(node.attribute))):
         if attribute.ref_attr_name in arguments:
             name = attribute.name
@@ -140,7 +140,7 @@ def _bind_attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -
 
 
 def credited_to(origin: Origin, graph: FileGraph) -> FileGraph:
-    """The same graph, with every node standing for one node of the file."""
+    """Copy a graph, giving every node in it this origin."""
 
     def credited(node: FileNode) -> FileNode:
         held = {name: credited_to(origin, inner) for name, inner in node.subgraphs.items()}

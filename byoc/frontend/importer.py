@@ -25,11 +25,11 @@ from byoc.frontend.protos import (
     domain_of,
     dtype_of,
     error_context,
+    formal_inputs,
     opsets_of,
     schema_of,
     with_nested,
 )
-from byoc.frontend.schema import formal_inputs
 from byoc.frontend.scope import ImportContext, Scope
 from byoc.frontend.sequences import SEQUENCE_READERS
 from byoc.frontend.topology import FileGraph, read_graph
@@ -45,8 +45,10 @@ from core_ir.types import TensorType
 
 _DEFAULTS_SINCE = 4
 """From this IR version on, an initializer that is also an input is only a default."""
-
 log = logging.getLogger(__name__)
+
+_ANONYMOUS = ("", "?", "-1", "None")
+"""What exporters call a size that they know nothing of. Two of these need not be equal."""
 
 
 def import_onnx(
@@ -66,28 +68,28 @@ def import_onnx(
     has_defaults = model.ir_version >= _DEFAULTS_SINCE and not freeze
     defaults = {v.name for v in model.graph.input if has_defaults and v.name in graph.initializers}
     try:
-        return _with_enough_frozen(read, graph, opset, defaults)
+        return _read_freezing_static_inputs(read, graph, opset, defaults)
     except UnsupportedError as error:
-        ops = undefined_ops(graph, FunctionTable(model.functions), opset)
+        ops = _undefined_ops(graph, FunctionTable(model.functions), opset)
         listed = ", ".join(op if count == 1 else f"{op} ({count})" for op, count in ops.items())
         others = f"\nThe model's ops that have no definition: {listed}" if ops else ""
         raise UnsupportedError(f"{error}{others}") from None
 
 
-def _with_enough_frozen(
+def _read_freezing_static_inputs(
     read: Callable[[set[str]], IRModule], graph: FileGraph, opset: int, defaults: set[str]
 ) -> IRModule:
-    """Some exporters list every initializer as an input, axes and pads too. Those that an op must
-    know at build time become constants, and so can no longer be fed."""
+    """Read a model, freezing the defaults that an op must know at build time.
+    Some exporters list every initializer as an input, axes and pads too."""
     try:
         module = read(defaults)
     except UnsupportedError:
-        if not (needed := defaults_as_attributes(graph, opset, graph.proto.node, defaults)):
+        if not (needed := _defaults_needed_at_build(graph, opset, graph.proto.node, defaults)):
             raise
     else:
         opaque = {origin for n in module.main.all_nodes if n.foreign for origin in n.origins}
         nodes = [node.proto for node in graph.nodes if node.origin in opaque]
-        if not (nodes and (needed := defaults_as_attributes(graph, opset, nodes, defaults))):
+        if not (nodes and (needed := _defaults_needed_at_build(graph, opset, nodes, defaults))):
             return module
     log.info("these inputs must be known now, and keep their defaults: %s", sorted(needed))
     return read(defaults - needed)
@@ -102,7 +104,7 @@ def _import(
     is_kept_whole: IsKeptWhole,
     replaceable: set[str],
 ) -> IRModule:
-    """`replaceable` names the initializers that stay inputs."""
+    """Read the graph into a module. `replaceable` names the initializers that stay inputs."""
     constants = graph.initializers.keys() - replaceable
     inputs = [value for value in model.graph.input if value.name not in constants]
     defaults = {
@@ -130,7 +132,7 @@ def _import(
 
 
 def _supported_opset(model: ModelProto) -> int:
-    """A model of custom ops alone need not import ONNX's own."""
+    """The model's ONNX opset, if it is supported. A model of custom ops alone needs none."""
     opset = opsets_of(model).get(ONNX_DOMAIN)
     if opset is None and any(domain_of(node) == ONNX_DOMAIN for node in model.graph.node):
         raise ModelError("the model imports no opset for ONNX's own ops")
@@ -144,16 +146,12 @@ def _supported_opset(model: ModelProto) -> int:
     return opset or OLDEST_OPSET
 
 
-_ANONYMOUS = ("", "?", "-1", "None")
-"""What exporters call a size that they know nothing of. Two of these need not be equal."""
-
-
 def read_inputs(
     inputs: Sequence[ValueInfoProto],
     defaults: Mapping[str, Constant],
     shapes: Mapping[str, Sequence[int]],
 ) -> tuple[tuple[Value, ...], dict[str, Dim]]:
-    """The parameters, and what each named size of theirs stands for once `shapes` is applied."""
+    """Make the parameters, and find what each named size stands for once `shapes` is applied."""
     declared = []
     for value in inputs:
         known = defaults[value.name].shape if value.name in defaults else shapes.get(value.name)
@@ -190,8 +188,8 @@ def _dim(dim: TensorShapeProto.Dimension, name_if_none: str) -> Dim:
     return symbol(name_if_none if dim.dim_param in _ANONYMOUS else dim.dim_param)
 
 
-def undefined_ops(graph: FileGraph, functions: FunctionTable, opset: int) -> Counter[str]:
-    """How often the graph, and the functions that it calls, use each op that has no definition."""
+def _undefined_ops(graph: FileGraph, functions: FunctionTable, opset: int) -> Counter[str]:
+    """Count the ops that have no definition, in the graph and in the functions that it calls."""
     own = [node.proto for node in graph.nodes]
     called = {id(function): function for node in own for function in functions.needed_by(node)}
     return Counter(
@@ -201,10 +199,10 @@ def undefined_ops(graph: FileGraph, functions: FunctionTable, opset: int) -> Cou
     )
 
 
-def defaults_as_attributes(
+def _defaults_needed_at_build(
     graph: FileGraph, opset: int, nodes: Iterable[NodeProto], defaults: Collection[str]
 ) -> set[str]:
-    """The defaults that would let these nodes have their axes, pads and the like at build time."""
+    """Find the defaults that would give these nodes their axes, pads and the like at build time."""
     every = with_nested(graph.proto.node)
     producers = {name: node for node in every for name in node.output if name}
     fed = {value.name for value in graph.proto.input}.difference(defaults)
@@ -221,7 +219,7 @@ def defaults_as_attributes(
 
 
 def _attribute_inputs(node: NodeProto, opset: int) -> Iterator[str]:
-    if (schema := _schema(node, opset)) and (static := _attributes_of(schema.name)):
+    if (schema := _schema(node, opset)) and (static := _static_inputs(schema.name)):
         named = zip(formal_inputs(schema, len(node.input)), node.input, strict=False)
         yield from (name for formal, name in named if formal.name in static)
 
@@ -230,7 +228,7 @@ def _schema(node: NodeProto, opset: int) -> OpSchema | None:
     return schema_of(node.op_type, opset) if domain_of(node) == ONNX_DOMAIN else None
 
 
-def _attributes_of(op: str) -> frozenset[str] | None:
+def _static_inputs(op: str) -> frozenset[str] | None:
     try:
         return reader_of(op)[1]
     except UnsupportedError:
@@ -240,7 +238,7 @@ def _attributes_of(op: str) -> frozenset[str] | None:
 def _is_defined(schema: Any) -> bool:
     return schema is not None and (
         schema.name in ("Constant", *CONTROL_READERS, *SEQUENCE_READERS)
-        or _attributes_of(schema.name) is not None
+        or _static_inputs(schema.name) is not None
         or schema.has_function
         or schema.has_context_dependent_function
     )

@@ -18,18 +18,18 @@ from byoc.frontend.protos import (
     dtype_of,
     opset_imports,
     opsets_of,
+    plain_attributes,
     subgraphs,
     value_info,
     with_nested,
 )
-from byoc.frontend.schema import plain_attributes
 from byoc.frontend.topology import FileNode
 from core_ir.dim import Dim
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import Constant, Foreign, Node, Value
 from core_ir.types import TensorType
 
-MAX_SHOWN = 256
+MAX_INFERENCE_ELEMENTS = 256
 """ONNX's inference is shown the contents of the constants that are no larger than this."""
 
 
@@ -43,7 +43,7 @@ class OpaqueNodes:
         self._sizes = sizes
 
     def within(self, function: FunctionProto) -> OpaqueNodes:
-        """The same for the nodes of a function, which imports its own opsets."""
+        """Copy this for the nodes of a function, which imports its own opsets."""
         inner = copy(self)
         inner._opsets = self._opsets | opsets_of(function)
         return inner
@@ -55,9 +55,10 @@ class OpaqueNodes:
         reason: str,
         declared: Mapping[str, TypeProto],
     ) -> Node:
-        """`inputs` are the node's own, and then its captures. `declared` is what its graph says."""
+        """Make an opaque node, typed by ONNX's inference or else as its graph has `declared`.
+        `inputs` are the node's own, and then its captures."""
         operands = [value for value in inputs if value]
-        model = self._alone(node, operands)
+        model = self._single_node_model(node, operands)
         inferred = _inferred_types(model, operands)
         sizes = {**self._sizes, **{str(dim): dim for value in operands for dim in value.shape}}
         outputs = []
@@ -79,8 +80,8 @@ class OpaqueNodes:
             foreign=Foreign(model.SerializeToString(deterministic=True), reason),
         )
 
-    def _alone(self, node: FileNode, operands: Sequence[Value]) -> ModelProto:
-        """A model of this one node, whose outputs have no types yet."""
+    def _single_node_model(self, node: FileNode, operands: Sequence[Value]) -> ModelProto:
+        """Make a model of this one node, whose outputs have no types yet."""
         model = ModelProto(ir_version=IR_VERSION, functions=self.functions.needed_by(node.proto))
         model.graph.name = node.origin.op
         model.graph.node.append(node.proto)
@@ -118,7 +119,7 @@ def _inferred_types(model: ModelProto, operands: Sequence[Value]) -> dict[str, T
     probe = ModelProto()
     probe.CopyFrom(model)
     for declared, value in zip(model.graph.input, operands, strict=True):
-        if is_shown(value):
+        if feeds_inference(value):
             probe.graph.initializer.append(numpy_helper.from_array(value.data, declared.name))
     try:
         inferred = onnx.shape_inference.infer_shapes(probe, data_prop=True)
@@ -127,9 +128,9 @@ def _inferred_types(model: ModelProto, operands: Sequence[Value]) -> dict[str, T
     return {output.name: output.type for output in inferred.graph.output}
 
 
-def is_shown(value: Value) -> TypeGuard[Constant]:
+def feeds_inference(value: Value) -> TypeGuard[Constant]:
     """Whether the types of an opaque node may rest on the contents of this operand."""
-    return isinstance(value, Constant) and value.data.size <= MAX_SHOWN
+    return isinstance(value, Constant) and value.data.size <= MAX_INFERENCE_ELEMENTS
 
 
 def _merged(evidence: Sequence[TypeProto], sizes: Mapping[str, Dim]) -> TensorType:

@@ -23,9 +23,16 @@ from byoc.frontend.functions import (
     never,
     schema_function,
 )
-from byoc.frontend.opaque import OpaqueNodes, is_shown
-from byoc.frontend.protos import ONNX_DOMAIN, domain_of, error_context, opsets_of, schema_of
-from byoc.frontend.schema import attributes, input_names
+from byoc.frontend.opaque import OpaqueNodes, feeds_inference
+from byoc.frontend.protos import (
+    ONNX_DOMAIN,
+    attributes,
+    domain_of,
+    error_context,
+    input_names,
+    opsets_of,
+    schema_of,
+)
 from byoc.frontend.sequences import SEQUENCE_READERS, Items
 from byoc.frontend.topology import FileGraph, FileNode
 from byoc.passes.fold import ConstantFolder
@@ -47,6 +54,8 @@ _BROADCASTING = frozenset(
 
 
 class RandomSource:
+    """The hidden inputs that the random ops of one model draw from."""
+
     def __init__(self) -> None:
         self._inputs = {name: Value(name, TensorType(DType.UINT64, ())) for name in RANDOM_INPUTS}
         self._streams = itertools.count()
@@ -54,12 +63,12 @@ class RandomSource:
     def draw(
         self, builder: Builder, trips: Sequence[Value], shape: Shape, seed: float | None
     ) -> Value:
-        """`trips` has the number of the trip of each loop around the node."""
+        """Add a random node. `trips` has the trip's number of each loop around it."""
         key = self._inputs[ENTROPY if seed is None else RUN_NUMBER]
         return builder.add(RANDOM, key, *trips, shape=shape, seed=seed, stream=next(self._streams))
 
     def with_inputs(self, module: IRModule) -> IRModule:
-        """The module with a parameter for each input that it reads."""
+        """Give the module a parameter for each hidden input that it reads."""
         main = module.main
         used = [value for value in self._inputs.values() if value in main.readers]
         for value in used:
@@ -87,7 +96,7 @@ class ImportContext:
 
 
 class Scope:
-    """The values of one graph. Those of the graphs around it are read directly."""
+    """Reads one graph, and holds its values. Those of the graphs around it are read directly."""
 
     def __init__(
         self, context: ImportContext, graph: FileGraph, outer: Scope | None = None
@@ -137,6 +146,7 @@ class Scope:
         return schema
 
     def keep(self, nodes: Sequence[Node]) -> None:
+        """Fold these nodes, and add what remains of them."""
         self.nodes += [kept for node in nodes for kept in self.folder.visit(node)]
 
     def value(self, name: str) -> Value:
@@ -154,13 +164,14 @@ class Scope:
         return tuple(map(self.folder.stand_in, self._sequences[name]))
 
     def _define(self, name: str, data: Array) -> None:
-        """A subgraph's constant gets another name if one outside has the same."""
+        """Define a constant. A subgraph's gets another name if one outside has the same."""
         known, key = self.context.nested_constants, (self.graph, name)
         if self._outer and key not in known:
             known[key] = self.folder.constant(name, data)
         self._values[name] = known[key] if self._outer else Constant.of(name, data)
 
     def _add(self, node: FileNode) -> None:
+        """Read one node of the file: a constant, a sequence op, a defined op, or else opaque."""
         if node.is_constant:
             self._define(node.proto.output[0], self._literal(node))
             return
@@ -169,14 +180,14 @@ class Scope:
             return
         inputs = [self.value(n) if n else None for n in (*node.proto.input, *node.captures)]
         try:
-            self._expressed(node, inputs)
+            self._add_expanded(node, inputs)
         except UnsupportedError as error:
             self._add_opaque(node, inputs, str(error))
 
     def _add_opaque(self, node: FileNode, inputs: Sequence[Value | None], reason: str) -> None:
         opaque = self.context.opaque.make(node, inputs, reason, self.graph.declared)
         self._values.update((value.name, value) for value in opaque.outputs)
-        self.folder.baked.update(v.name for v in opaque.operands if is_shown(v))
+        self.folder.baked.update(v.name for v in opaque.operands if feeds_inference(v))
         self.nodes.append(opaque)
 
     def _on_sequences(self, node: FileNode, schema: OpSchema) -> None:
@@ -185,17 +196,17 @@ class Scope:
             raise ModelError(f"it cannot take the inputs {list(node.proto.input)}")
         if len(node.proto.output) != 1:
             raise ModelError(f"it cannot have {len(node.proto.output)} outputs")
-        attrs = attributes(node.proto, schema, self.context.tensors)
+        attrs = attributes(node.proto, schema, self.context.tensors.array)
         result = SEQUENCE_READERS[schema.name](self, node, **attrs)
         if isinstance(result, Value):
             self._values[node.proto.output[0]] = result
         else:
             self._sequences[node.proto.output[0]] = result
 
-    def _expressed(self, node: FileNode, inputs: Sequence[Value | None]) -> None:
-        """Add the node as ops of ours, or raise an `UnsupportedError`."""
+    def _add_expanded(self, node: FileNode, inputs: Sequence[Value | None]) -> None:
+        """Add the node as ops that we define, or raise an `UnsupportedError`."""
         if function := self.context.opaque.functions.called_by(node.proto):
-            self._call(node, inputs, function)
+            self._inline(node, inputs, function)
             return
         schema = self.schema(node)
         if read := CONTROL_READERS.get(schema.name):
@@ -204,13 +215,13 @@ class Scope:
         if schema.name in LAYERS and self._added_whole(node, inputs):
             return
         try:
-            self._defined(node, schema, inputs)
+            self._add_defined(node, schema, inputs)
         except UnsupportedError:
             input_names(schema, inputs)
-            attributes(node.proto, schema, self.context.tensors)
+            attributes(node.proto, schema, self.context.tensors.array)
             if not (function := schema_function(schema, self.context.opset, node.proto, inputs)):
                 raise
-            self._call(node, inputs, function, is_standard=True)
+            self._inline(node, inputs, function, is_standard=True)
 
     def _added_whole(self, node: FileNode, inputs: Sequence[Value | None]) -> bool:
         """Add the node as an opaque one, if a target wants it so and it can be typed so."""
@@ -221,14 +232,14 @@ class Scope:
                 return True
         return False
 
-    def _call(
+    def _inline(
         self,
         node: FileNode,
         inputs: Sequence[Value | None],
         function: FunctionProto,
         is_standard: bool = False,
     ) -> None:
-        """The parts of one of ONNX's own ops all stand for that node, and none may be opaque."""
+        """Inline a call. The parts of a standard op keep the call's origin, and none is opaque."""
         if self._added_whole(node, inputs):
             return
         opset = opsets_of(function).get(ONNX_DOMAIN, self.context.opset)
@@ -246,7 +257,7 @@ class Scope:
         self._values.update(zip(names, results, strict=True))
 
     def _literal(self, node: FileNode) -> Array:
-        attrs = attributes(node.proto, self.schema(node), self.context.tensors)
+        attrs = attributes(node.proto, self.schema(node), self.context.tensors.array)
         if len(attrs) != 1:
             raise ModelError(f"it needs one value, not {len(attrs)}")
         ((kind, data),) = attrs.items()
@@ -255,7 +266,9 @@ class Scope:
         dtype = None if kind == "value" else np.float32 if "float" in kind else np.int64
         return np.asarray(data, dtype)
 
-    def _defined(self, node: FileNode, schema: OpSchema, inputs: Sequence[Value | None]) -> None:
+    def _add_defined(
+        self, node: FileNode, schema: OpSchema, inputs: Sequence[Value | None]
+    ) -> None:
         """Add the nodes that the op's reader makes, their results named as in the file."""
         outputs = node.proto.output
         if len(outputs) > schema.max_output:
@@ -284,8 +297,9 @@ class Scope:
     def _read(
         self, use: Use, node: FileNode, schema: OpSchema, inputs: Sequence[Value | None]
     ) -> Results:
+        """Call the op's reader with static inputs as attributes, or else its run-time reader."""
         read, static = reader_of(schema.name)
-        attrs = attributes(node.proto, schema, self.context.tensors)
+        attrs = attributes(node.proto, schema, self.context.tensors.array)
         named = list(zip(input_names(schema, inputs), inputs, strict=True))
         operands = [value for name, value in named if name not in static]
         try:
@@ -299,6 +313,7 @@ class Scope:
         return read_computed(use, *inputs, **attrs)
 
     def elements(self, value: Value, role: str) -> tuple[Any, ...]:
+        """The contents of an input that must be known at build time. `role` names it in errors."""
         if (elements := self.folder.elements(value)) is None:
             hint = ", unless the defaults are frozen" if value.name in self.context.defaults else ""
             raise UnsupportedError(f"its input {role!r} is known only at run time{hint}")
@@ -308,12 +323,16 @@ class Scope:
 def expand_operands(
     use: Use, operands: Sequence[Value | None], input_sizes: Collection[Symbol]
 ) -> Sequence[Value | None]:
-    """The operands, with an `Expand` around each that may need one."""
+    """Wrap an `Expand` around each operand that may have to broadcast at run time.
+
+    In the IR only a literal 1 broadcasts. That keeps kernels simple, and suits the sizes of a
+    model's inputs, which nearly always equal what they meet. `Expand` broadcasts any size.
+    """
     if use.op not in _BROADCASTING or all(value.type.is_static for value in use.inputs):
         return operands
 
     def may_be_one(dim: Dim) -> bool:
-        """As the extent of `x[-1:]` may, or one that depends on data."""
+        """Whether an extent may well be 1, as that of `x[-1:]`, or one that depends on data."""
         sizes = symbols(dim)
         return bool(sizes) and (bounds(dim)[1] <= 1 or any(s not in input_sizes for s in sizes))
 

@@ -88,7 +88,7 @@ def _optional(scope: Scope, node: FileNode, place: int) -> Value | None:
 
 
 def _position(scope: Scope, node: FileNode, place: int, items: Items, last: int) -> int:
-    """It counts from the back if it is negative, and is `last` if it is left out."""
+    """Read an index into a sequence: from the back if negative, and `last` if it is omitted."""
     given = _optional(scope, node, place)
     at, *others = (scope.elements(given, "position") or [None]) if given else [last]
     if others or not isinstance(at, int):

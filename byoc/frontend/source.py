@@ -31,6 +31,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 def read_model(
     source: Source, shapes: Shapes | None, freeze: bool, is_kept_whole: IsKeptWhole = never
 ) -> IRModule:
+    """Read a model in any form into an unplaced module, with `shapes` and `freeze` applied."""
     if not isinstance(source, str | os.PathLike | ModelProto | IRModule):
         raise OptionError(
             f"a model is a path, a ModelProto or an IRModule, not {type(source).__name__}"
@@ -46,7 +47,7 @@ def read_model(
 
 
 def with_open_sizes_of_one(path: Path, shapes: Shapes) -> Shapes:
-    """`shapes`, and a shape for each other input, in which the sizes that stay open are 1."""
+    """Complete `shapes` for every input of a model, taking 1 for each size that stays open."""
     if format_of(path) == IR_TEXT:
         module = read_model(path, shapes, freeze=False)
         params, defaults = module.main.params, set(module.defaults)
@@ -61,7 +62,7 @@ def with_open_sizes_of_one(path: Path, shapes: Shapes) -> Shapes:
 
 
 def file_nodes(source: Source) -> list[Origin]:
-    """The nodes of a model that has been read, those that do not survive the import included."""
+    """List the nodes of a model's file, with those that do not survive the import."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         source = _parsed(path) if format_of(path) == IR_TEXT else load_model(path)
@@ -94,6 +95,7 @@ def _unplaced(module: IRModule) -> IRModule:
 
 
 def _frozen(module: IRModule) -> IRModule:
+    """Turn the inputs that have defaults into constants, but for those of random ops."""
     kept = {name: value for name, value in module.defaults.items() if name in RANDOM_INPUTS}
     defaults = {name: value for name, value in module.defaults.items() if name not in kept}
     main = fix_shapes(module, {name: value.data.shape for name, value in defaults.items()}).main

@@ -65,7 +65,7 @@ class FileGraph:
 
 
 def read_graph(graph: GraphProto) -> FileGraph:
-    """The model's own graph, with its subgraphs."""
+    """Check a model's graph and its subgraphs, name their nodes, and sort them topologically."""
     for fault in nesting_faults(graph, _bodies):
         raise ModelError(fault)
     _require_text(graph)
@@ -78,7 +78,7 @@ def _bodies(graph: GraphProto) -> Iterator[tuple[bool, GraphProto]]:
 
 
 def _graph(graph: GraphProto, names: _NodeNames, inside: str | None) -> FileGraph:
-    """`inside` names the node that holds it. The recursion is as deep as that of `_captures`."""
+    """Read one graph, held by the node `inside`. It recurses as deep as `_captures` does."""
     nodes = []
     for proto, name in zip(graph.node, names.of(graph.node, inside), strict=True):
         held = {a.name: _graph(a.g, names, name) for a in proto.attribute if a.HasField("g")}
@@ -100,7 +100,7 @@ def _graph(graph: GraphProto, names: _NodeNames, inside: str | None) -> FileGrap
 
 
 def _require_text(graph: GraphProto) -> None:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Refuse names that are not UTF-8, for which protobuf gives bytes."""
     names: list[object] = [v.name for v in (*graph.input, *graph.output, *graph.initializer)]
     names += [d.dim_param for v in graph.input for d in v.type.tensor_type.shape.dim]
     for node in with_nested(graph.node):
@@ -133,7 +133,7 @@ def _initializer_names(graph: GraphProto) -> list[str]:
 
 
 class _NodeNames:
-    """The first node of each name keeps it. The others, and the unnamed, get their position."""
+    """Makes node names unique. A repeated or missing one gets the node's position."""
 
     def __init__(self, graph: GraphProto) -> None:
         self._written = {node.name for node in with_nested(graph.node)}
@@ -153,7 +153,7 @@ class _NodeNames:
 
 
 def _captures(node: NodeProto) -> list[str]:
-    """The recursion is as deep as the nesting of subgraphs, which is limited."""
+    """Find what a node's subgraphs read from outside. It recurses over their limited nesting."""
     free: list[str] = []
     for graph in subgraphs(node):
         local = {"", *(value.name for value in graph.input), *_initializer_names(graph)}

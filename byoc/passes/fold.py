@@ -1,4 +1,4 @@
-"""Computing at build time what does not depend on a run: constants, and arithmetic on sizes."""
+"""Constant folding: computing at build time the constants, and the arithmetic on sizes."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class ConstantFolder(Retyper):
         self._budget = BUDGET
 
     def constant(self, name: str, data: Array) -> Constant:
-        """A new constant. Its name gets a suffix if the module has it already."""
+        """Make a constant. Its name gets a suffix if the module has it already."""
         return Constant.of(self._names.fresh(name), data)
 
     def elements(self, value: Value) -> tuple[Any, ...] | None:
@@ -77,7 +77,7 @@ class ConstantFolder(Retyper):
         return () if value.type.size == 0 else self._contents.get(value)
 
     def known_elements(self, vector: Value) -> list[Dim | None]:
-        """The same for a vector of a fixed length, of which some pieces may be known."""
+        """The contents of a vector of a fixed length, with None for each unknown element."""
         if _count([vector]) > MAX_COMPUTED_SIZES:
             raise ModelError(
                 f"{vector.name!r} holds {vector.type.size} sizes: the limit is {MAX_COMPUTED_SIZES}"
@@ -92,7 +92,7 @@ class ConstantFolder(Retyper):
         if (known := self.elements(condition)) is None:
             return super()._branch(node)
         taken = self._body(node.bodies[0 if known[0] else 1], arguments, ())
-        self._yield(node, taken.results)
+        self._replace_outputs(node, taken.results)
         return list(taken.nodes)
 
     def _loop(self, node: Node) -> list[Node]:
@@ -101,17 +101,21 @@ class ConstantFolder(Retyper):
             return super()._loop(node)
         empties = Builder(node.origins)
         for _, stack in stacks(node):
-            row = [0 if as_symbol(d) in node.binds else self._fixed(d) for d in stack.shape[1:]]
+            row = [
+                0 if as_symbol(d) in node.binds else self._substituted(d) for d in stack.shape[1:]
+            ]
             empties.add("ConstantOfShape", shape=(0, *row), value=0, dtype=stack.dtype)
-        self._yield(node, [*arguments[: node.attrs["carried"]], *(n.output for n in empties.nodes)])
-        return [kept for empty in empties.nodes for kept in self._settle(empty)]
+        self._replace_outputs(
+            node, [*arguments[: node.attrs["carried"]], *(n.output for n in empties.nodes)]
+        )
+        return [kept for empty in empties.nodes for kept in self._simplify(empty)]
 
-    def _yield(self, node: Node, results: Sequence[Value]) -> None:
+    def _replace_outputs(self, node: Node, results: Sequence[Value]) -> None:
         self._learn_extents(node, [value.type for value in results])
         self._replace(node.outputs, results)
 
     def _bind(self, node: Node) -> list[Node]:
-        """A size that may be out of range is left for the run to refuse."""
+        """Fold a node that binds known sizes. One that may be out of range is left for the run."""
         known = self.elements(node.operands[0])
         if known is None or not all(proves_within(size, MAX_SIZE + 1) for size in known):
             known = None
@@ -119,7 +123,7 @@ class ConstantFolder(Retyper):
             self._learn(size, size.dim if known is None else known[position])
         return [node] if known is None else []
 
-    def _settle(self, node: Node) -> list[Node]:
+    def _simplify(self, node: Node) -> list[Node]:
         for value in node.outputs:
             self._contents.pop(value, None)
         if node.op == BIND_SIZES:
@@ -147,13 +151,14 @@ class ConstantFolder(Retyper):
         for output, array in zip(node.outputs, arrays, strict=True):
             unchanged = [v for v, data in zip(node.inputs, operands, strict=True) if data is array]
             if unchanged and unchanged[0]:
-                self._stand_ins[output] = unchanged[0]
+                self._replacements[output] = unchanged[0]
             else:
                 self._define(output, array)
                 self.baked.update(value.name for value in node.operands)
         return []
 
     def _can_afford(self, node: Node) -> bool:
+        """Whether folding a node stays within the limits on size and work. If so, charge for it."""
         made, operands = _count(node.outputs), dict.fromkeys(node.operands)
         self._budget += BUDGET_PER_ELEMENT * _count(v for v in operands if v not in self._counted)
         self._counted.update(operands)
@@ -165,7 +170,7 @@ class ConstantFolder(Retyper):
         return True
 
     def _fold_sizes(self, node: Node) -> list[Node]:
-        results = self._followed(node)
+        results = self._symbolic_results(node)
         if results is None:
             return [node]
         nodes = []
@@ -180,8 +185,8 @@ class ConstantFolder(Retyper):
         self.baked.update(value.name for value in node.operands if isinstance(value, Constant))
         return nodes
 
-    def _followed(self, node: Node) -> Sequence[tuple[Dim, ...]] | None:
-        """The elements of the results, if they and all the operands are a few known integers."""
+    def _symbolic_results(self, node: Node) -> Sequence[tuple[Dim, ...]] | None:
+        """Evaluate a node on sizes, if its operands and results are all a few known integers."""
         op = find_op(node.op)
         if op.is_composite:
             return None
@@ -197,7 +202,7 @@ class ConstantFolder(Retyper):
         return evaluate_symbolically(op.tensors(tensors, node.attrs), known)
 
     def _define(self, value: Value, data: Array) -> None:
-        self._stand_ins[value] = constant = self.constant(value.name, data)
+        self._replacements[value] = constant = self.constant(value.name, data)
         self._counted.add(constant)
 
 

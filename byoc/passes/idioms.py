@@ -1,8 +1,4 @@
-"""Recognising GELU, however its arithmetic is arranged.
-
-Every spelling is `x/2 + x/2 * curve(p(x))`, where the curve is erf or tanh and `p` is a polynomial.
-So the arithmetic on both sides of the curve is multiplied out, and the coefficients are compared.
-"""
+"""Idiom recognition: GELU, layer normalisation and attention that are spelled in simple ops."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from byoc.passes._common import number, reshaped, transposed
+from byoc.passes.canonicalise import reshaped, scalar_of, transposed
 from core_ir.graph import IRModule, Node, Value
 from core_ir.pattern import Match, Pattern, const, either, is_self_contained, maybe, op, value
 from core_ir.rewrite import Site, on, rewrite
@@ -39,6 +35,11 @@ _TOLERANCES = {DType.FLOAT16: 2e-3, DType.FLOAT32: 1e-5, DType.FLOAT64: 1e-12}
 
 
 def recognise_gelu(module: IRModule) -> IRModule:
+    """Replace GELU by one op, however its arithmetic is arranged.
+
+    Every spelling is `x/2 + x/2 * curve(p(x))`, where the curve is erf or tanh and `p` is a
+    polynomial. So both sides of the curve are multiplied out, and the coefficients are compared.
+    """
     return rewrite(module, _gelu)
 
 
@@ -47,7 +48,7 @@ def _gelu(site: Site) -> Value | None:
         return None
     result = site.root.output
     terms = _terms_of(site, result)
-    if not any(map(number, terms)):  # spares recurrent cells, which are all tanh and arithmetic
+    if not any(map(scalar_of, terms)):  # spares recurrent cells, which are all tanh and arithmetic
         return None
     for curve in filter(None, (site.producer(term, *_FORMS) for term in terms)):
         approximate, argument = _FORMS[curve.op]
@@ -81,6 +82,7 @@ def _nodes_after(site: Site, x: Value) -> list[Node]:
 
 
 def _equals(site: Site, value: Value, wanted: Polynomial, known: dict[Value, Polynomial]) -> bool:
+    """Whether `value` multiplies out to the `wanted` polynomial, up to rounding."""
     found = _multiplied_out(site, value, known, _DEPTH)
     tolerance = _TOLERANCES[value.dtype]
     return (
@@ -96,7 +98,7 @@ def _multiplied_out(
     """`value` as a polynomial in the `known` values, if it is one."""
     if value in known:
         return known[value]
-    if (constant := number(value)) is not None:
+    if (constant := scalar_of(value)) is not None:
         return {(0, 0): constant}
     if depth == 0 or not (node := site.producer(value, *_ARITHMETIC)):
         return None
@@ -107,7 +109,7 @@ def _multiplied_out(
         return _collected([*a.items(), *b.items()])
     if node.op == "Mul":
         return _collected(((i + k, j + m), a[i, j] * b[k, m]) for i, j in a for k, m in b)
-    divisor = number(node.operands[1])
+    divisor = scalar_of(node.operands[1])
     return {term: a[term] / divisor for term in a} if divisor else None
 
 
@@ -135,18 +137,19 @@ _LAYER_NORM = either(
 
 
 def recognise_layer_norm(module: IRModule) -> IRModule:
+    """Replace the means, square root and quotient of a layer normalisation by one op."""
     return rewrite(module, _layer_norm)
 
 
 @on(_LAYER_NORM)
 def _layer_norm(site: Site, match: Match) -> Value | None:
-    x, epsilon = match["x"], number(match["epsilon"])
+    x, epsilon = match["x"], scalar_of(match["epsilon"])
     axes, variance_axes = (match.named_nodes[name].attrs["axes"] for name in ("mean", "variance"))
     axis = x.rank - len(axes)
     shape = x.shape[axis:]
     if not (axes and axes == variance_axes == tuple(range(axis, x.rank))):
         return None
-    if epsilon is None or ("one" in match and number(match["one"]) != 1):
+    if epsilon is None or ("one" in match and scalar_of(match["one"]) != 1):
         return None
     scale = match.get("scale") or _ones(site, x, shape)
     affine = [weight for weight in (scale, match.get("bias")) if weight]
@@ -157,7 +160,7 @@ def _layer_norm(site: Site, match: Match) -> Value | None:
 
 
 def _is_weight(site: Site, operand: Value, shape: Shape) -> bool:
-    """A gate or a residual is no part of the normalisation, even where its shape would fit."""
+    """Whether an operand can be the scale or the bias. A computed gate or residual cannot."""
     leading = (1,) * (operand.rank - len(shape))
     return operand not in site.graph.producers and operand.shape == (*leading, *shape)
 
@@ -185,13 +188,18 @@ _GUARDED = op("Where", op("IsNaN", _WEIGHTS), const("zero"), _WEIGHTS)
 
 
 def recognise_attention(module: IRModule) -> IRModule:
+    """Replace the two matrix products and the softmax of attention by one op."""
     return rewrite(module, _attention)
 
 
 @on(op("MatMul", either(_GUARDED, _WEIGHTS), _V))
 def _attention(site: Site, match: Match) -> Value | None:
     scale, is_guarded = _scale(match), "zero" in match
-    if scale is None or not _has_plain_shapes(match) or (is_guarded and number(match["zero"]) != 0):
+    if (
+        scale is None
+        or not _has_plain_shapes(match)
+        or (is_guarded and scalar_of(match["zero"]) != 0)
+    ):
         return None
     operands = [match["q"], _keys(site, match), match["v"], match.get("mask")]
     lifted = [reshaped(site, x, (1,) * (4 - x.rank) + x.shape) for x in operands if x]
@@ -204,14 +212,14 @@ def _scale(match: Match) -> float | None:
     scale = 1.0
     for name, captured in match.inputs.items():
         if name.startswith(("factor", "divisor")):
-            if not (amount := number(captured)) or not math.isfinite(amount):
+            if not (amount := scalar_of(captured)) or not math.isfinite(amount):
                 return None
             scale = scale * amount if name.startswith("factor") else scale / amount
     return scale
 
 
 def _has_plain_shapes(match: Match) -> bool:
-    """The softmax runs over the keys, and nothing but the mask is broadcast."""
+    """Whether the softmax runs over the keys, and nothing but the mask is broadcast."""
     scores, softmax = match["scores"], match.named_nodes["weights"]
     keys = match.get("transposed") or match["k"]
     return (
@@ -222,7 +230,7 @@ def _has_plain_shapes(match: Match) -> bool:
 
 
 def _keys(site: Site, match: Match) -> Value:
-    """The keys, a row each. A Transpose that is still needed keeps its own origins."""
+    """Get attention's keys, a row each. A Transpose that is still needed keeps its own origins."""
     k = match["k"]
     swap = (*range(k.rank - 2), k.rank - 1, k.rank - 2)
     if not (transpose := match.named_nodes.get("transposed")):

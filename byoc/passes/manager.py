@@ -33,6 +33,7 @@ class PassManager:
         return self.step(transform.__name__, lambda: transform(module, *args, **kwargs))
 
     def step(self, name: str, make: Callable[[], IRModule]) -> IRModule:
+        """Run one step that makes a module: log it, verify the result and dump it."""
         with progress.scope("pass", name):
             start = time.perf_counter()
             module = make()

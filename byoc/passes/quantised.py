@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from byoc.passes._common import number
+from byoc.passes.canonicalise import scalar_of
 from byoc.passes.fold import fold_constants
 from core_ir.dim import Dim, product, proves_at_most
 from core_ir.evaluate import evaluate_op
@@ -28,16 +28,17 @@ _SUM_LIMIT = 2**31 - 1
 
 
 def group_quantised(module: IRModule) -> IRModule:
+    """Fuse each DequantizeLinear, op, QuantizeLinear pattern (QDQ) into one integer op."""
     functions = (body for f in module.functions.values() for body in f.with_bodies())
     if not any(node.op == "DequantizeLinear" for f in functions for node in f.nodes):
         return module
     module = fold_constants(rewrite(module, _rearrange_integers, _cancel))
-    return fold_constants(rewrite(module, _layer, _add, _unary))
+    return fold_constants(rewrite(module, _product, _add, _unary))
 
 
 @dataclass(frozen=True)
-class _Levels:
-    """The integers on one side of a QuantizeLinear or a DequantizeLinear, and what they mean."""
+class _Quantised:
+    """The integer side of a QuantizeLinear or a DequantizeLinear, with scales and zero points."""
 
     node: Node
     integers: Value
@@ -45,8 +46,8 @@ class _Levels:
     zero: Array
 
     @classmethod
-    def of(cls, node: Node | None) -> _Levels | None:
-        """None unless the scales are known float32 numbers above 0, and not by blocks."""
+    def of(cls, node: Node | None) -> _Quantised | None:
+        """Read a node's parameters, if its scales are known float32s above 0, and not by blocks."""
         if node is None or node.attrs["block_size"]:
             return None
         x, *parameters = node.operands
@@ -59,7 +60,7 @@ class _Levels:
         return cls(node, integers, scale, zero) if is_usable else None
 
     @classmethod
-    def behind(cls, site: Site, real: Value) -> _Levels | None:
+    def behind(cls, site: Site, real: Value) -> _Quantised | None:
         return cls.of(site.producer(real, "DequantizeLinear"))
 
     def attrs(self, name: str) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class _Levels:
 def _rearrange_integers(site: Site) -> Value | None:
     """Move a reshape or a transposition in front of its DequantizeLinear."""
     root = site.root
-    x = _Levels.behind(site, root.operands[0]) if root.op in _REARRANGEMENTS else None
+    x = _Quantised.behind(site, root.operands[0]) if root.op in _REARRANGEMENTS else None
     if x is None or (x.scale.size > 1 and root.op != "Transpose"):
         return None
     site.replaced, site.origins = (x.node, root), root.origins
@@ -83,10 +84,10 @@ def _rearrange_integers(site: Site) -> Value | None:
 
 
 def _cancel(site: Site) -> Value | None:
-    """Quantising gives back the bytes that were dequantised in the same way."""
+    """Drop a DequantizeLinear and a QuantizeLinear that undo each other."""
     if site.root.op != "QuantizeLinear":
         return None
-    x, y = _Levels.behind(site, site.root.operands[0]), _Levels.of(site.root)
+    x, y = _Quantised.behind(site, site.root.operands[0]), _Quantised.of(site.root)
     if not (x and y and _are_activations(x, y) and x.attrs("q") == y.attrs("q")):
         return None
     site.replaced = (x.node, y.node)
@@ -99,18 +100,21 @@ def _quantising(real: Pattern) -> Pattern:
     return op("QuantizeLinear", clipped, const("y_scale"), optional(const("y_zero")))
 
 
-def _are_activations(*sides: _Levels) -> bool:
+def _are_activations(*sides: _Quantised) -> bool:
+    """Whether all are bytes of one type, each with a single scale."""
     dtype = sides[0].integers.dtype
     return dtype in BYTES and all(s.scale.size == 1 and s.integers.dtype == dtype for s in sides)
 
 
-def _common_attrs(site: Site, match: Match, **inputs: _Levels | None) -> dict[str, Any] | None:
+def _common_attrs(site: Site, match: Match, **inputs: _Quantised | None) -> dict[str, Any] | None:
     """The scales, zero points and bounds of a group, if it has such."""
-    sides = {name: side for name, side in (inputs | {"y": _Levels.of(match.root)}).items() if side}
+    sides = {
+        name: side for name, side in (inputs | {"y": _Quantised.of(match.root)}).items() if side
+    }
     if len(sides) <= len(inputs) or not _are_activations(*sides.values()):
         return None
-    low = 0.0 if "relu" in match else number(match["low"]) if "low" in match else -np.inf
-    high = number(match["high"]) if "high" in match else np.inf
+    low = 0.0 if "relu" in match else scalar_of(match["low"]) if "low" in match else -np.inf
+    high = scalar_of(match["high"]) if "high" in match else np.inf
     if low is None or high is None or not low <= high:
         return None
     # Quantising keeps the order of numbers, so bounds can be applied after it.
@@ -124,7 +128,7 @@ def _common_attrs(site: Site, match: Match, **inputs: _Levels | None) -> dict[st
 
 @on(_quantising(op("Add", value("a"), value("b"))))
 def _add(site: Site, match: Match) -> Value | None:
-    a, b = _Levels.behind(site, match["a"]), _Levels.behind(site, match["b"])
+    a, b = _Quantised.behind(site, match["a"]), _Quantised.behind(site, match["b"])
     attrs = _common_attrs(site, match, a=a, b=b)
     return site.add("QAdd", a.integers, b.integers, **attrs) if a and b and attrs else None
 
@@ -134,7 +138,7 @@ _UNARY = ("AveragePool", "MaxPool", "Softmax", *_GLOBAL_POOLS)
 
 @on(_quantising(either(*(op(name, value("x"), name="core") for name in _UNARY))))
 def _unary(site: Site, match: Match) -> Value | None:
-    core, x = match.named_nodes["core"], _Levels.behind(site, match["x"])
+    core, x = match.named_nodes["core"], _Quantised.behind(site, match["x"])
     if x is None or (attrs := _common_attrs(site, match, x=x)) is None:
         return None
     if core.op in _GLOBAL_POOLS:
@@ -155,9 +159,10 @@ _PRODUCT = either(
 
 
 @on(_quantising(maybe("Add", _PRODUCT, value("addend"))))
-def _layer(site: Site, match: Match) -> Value | None:
+def _product(site: Site, match: Match) -> Value | None:
+    """Fuse a quantised Conv, Gemm or MatMul, with its bias, if its sums fit an int32."""
     core = match.named_nodes["core"]
-    x, w = _Levels.behind(site, match["x"]), _Levels.behind(site, match["w"])
+    x, w = _Quantised.behind(site, match["x"]), _Quantised.behind(site, match["w"])
     if not (x and w) or w.integers.dtype not in BYTES or min(match["x"].rank, match["w"].rank) < 2:
         return None
     weights, is_transposed = w.integers, core.attrs.get("transB", False)
@@ -182,7 +187,7 @@ def _layer(site: Site, match: Match) -> Value | None:
     return site.add("QMatMul", x.integers, weights, w_scale, bias, w_zero, **attrs)
 
 
-def _largest_step(w: _Levels) -> int:
+def _largest_step(w: _Quantised) -> int:
     least, greatest = limits(w.integers.dtype)
     return max(int(w.zero.max()) - least, greatest - int(w.zero.min()))
 
@@ -199,10 +204,10 @@ def _by_channel(match: Match, core: Node) -> Value | None:
 
 
 def _bias(site: Site, real: Value, unit: Array, room: Dim) -> Constant | None:
-    """As int32 if it counts in the sum's `unit` and has `room` there, and else as float32."""
+    """Make the bias: int32 if it counts in the sum's `unit` and has `room`, else float32."""
     if isinstance(real, Constant):
         return _flat(site, real)
-    bias = _Levels.behind(site, real)
+    bias = _Quantised.behind(site, real)
     if bias is None or not isinstance(integers := bias.integers, Constant):
         return None
     site.replaced = (bias.node, *site.replaced)

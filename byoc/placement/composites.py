@@ -1,4 +1,4 @@
-"""Deciding which composite ops are broken up for backends that do not take them whole."""
+"""Deciding which composite ops and functions a backend gets whole, and which in parts."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -21,26 +21,26 @@ _RESPELLED = {"Div": "Mul", "Pow": "Mul"}
 def offer_whole_then_in_parts(
     module: IRModule, tier: Sequence[Candidate], target_set: TargetSet
 ) -> tuple[IRModule, RuleMatcher]:
-    """Expand each composite op that nobody takes whole, if somebody takes a heavy or pinned part
-    of it, or all its parts. Return that module, and the offer of its `main`."""
+    """Offer a module to a tier, expanding the composite ops that are wanted only in parts.
+    Somebody must take a heavy or pinned part, or all. Returns the new module and its claims."""
     while True:
-        offer = RuleMatcher(module.main, tier, target_set.over(module.main))
-        if not (left := _free_composites(offer)):
-            return module, offer
+        matcher = RuleMatcher(module.main, tier, target_set.over(module.main))
+        if not (left := _free_composites(matcher)):
+            return module, matcher
         trial = _offer_in_parts(module, left, tier, target_set)
         producers = {value: node for node in trial.function.all_nodes for value in node.outputs}
         parts = {node: _parts_in(producers, node) for node in left}
         if not (chosen := [n for n in left if _is_wanted(n, parts[n], trial, target_set)]):
             for node in left:
-                _add_reason_of_heavy_part(offer.declined[node], parts[node], trial)
-            return module, offer
+                _add_reason_of_heavy_part(matcher.declined[node], parts[node], trial)
+            return module, matcher
         module = _expanded(module, chosen)
 
 
 def _offer_in_parts(
     module: IRModule, composites: list[Node], tier: Sequence[Candidate], target_set: TargetSet
 ) -> RuleMatcher:
-    """A trial in the whole graph, since a pattern may reach from a part to its neighbours."""
+    """Try the tier on a copy with these ops expanded. A pattern may reach their neighbours."""
     while True:
         module = _expanded(module, composites)
         trial = RuleMatcher(module.main, tier, target_set.over(module.main))
@@ -48,13 +48,13 @@ def _offer_in_parts(
             return trial
 
 
-def _free_composites(offer: RuleMatcher) -> list[Node]:
-    return [node for node in offer.free_nodes() if is_composite(node)]
+def _free_composites(matcher: RuleMatcher) -> list[Node]:
+    return [node for node in matcher.free_nodes() if is_composite(node)]
 
 
 def _expanded(module: IRModule, composites: Collection[Node]) -> IRModule:
-    """Parts that read only constants are folded, so that a transposed weight is still a weight."""
-    parts = {node: _credited(parts_of(node), node.origins) for node in composites}
+    """Expand these ops. Parts that read only constants are folded, so a weight stays a weight."""
+    parts = {node: _with_shared_origins(parts_of(node), node.origins) for node in composites}
 
     def expand(function: Function) -> Function:
         nodes = tuple(part for node in function.nodes for part in parts.get(node, [node]))
@@ -63,10 +63,9 @@ def _expanded(module: IRModule, composites: Collection[Node]) -> IRModule:
     return fold_constants(map_functions(module, expand))
 
 
-def _credited(parts: list[Node], origins: tuple[Origin, ...]) -> list[Node]:
-    """An op that was recognised in many ONNX nodes hands each back to the part with its op type,
-    so that reports and pins tell attention's Softmax from its MatMuls. The other parts share the
-    other nodes."""
+def _with_shared_origins(parts: list[Node], origins: tuple[Origin, ...]) -> list[Node]:
+    """Share out a composite op's origins: each to the part with its op type, if there is one.
+    So reports and pins tell attention's Softmax from its MatMuls."""
     ops = {part.op for part in parts}
     kinds = {o: o.op if o.op in ops else _RESPELLED.get(o.op) for o in origins}
     others = tuple(origin for origin in origins if kinds[origin] not in ops)
@@ -82,7 +81,7 @@ def _credited(parts: list[Node], origins: tuple[Origin, ...]) -> list[Node]:
 
 
 def _parts_in(producers: Mapping[Value, Node], composite: Node) -> list[Node]:
-    """What lies between a composite op's operands and its results, once it has been expanded."""
+    """Find the nodes between a composite op's operands and results, once it has been expanded."""
 
     def sources(node: Node) -> list[Node]:
         return [producers[v] for v in node.operands if v in producers and v not in composite.inputs]
@@ -91,6 +90,7 @@ def _parts_in(producers: Mapping[Value, Node], composite: Node) -> list[Node]:
 
 
 def _is_wanted(whole: Node, parts: list[Node], trial: RuleMatcher, target_set: TargetSet) -> bool:
+    """Whether a trial's claims on the parts of a composite op are worth expanding it for."""
     taken = [part for part in parts if part in trial.claims]
     takers = {trial.claims[part].target for part in taken}
     is_taken_whole = len(taken) == len(parts) and len(takers) == 1
@@ -107,7 +107,7 @@ def is_heavy(node: Node) -> bool:
 def _add_reason_of_heavy_part(
     reasons: dict[str, Reason], parts: list[Node], trial: RuleMatcher
 ) -> None:
-    """That a backend has no rule for Gemm says little, if it found the MatMul inside too large."""
+    """Add why a composite op's MatMul or Conv was declined, which says more than "no rule"."""
     if heavy := next((part for part in parts if part.op in HEAVY_OPS), None):
         for target, reason in trial.declined[heavy].items():
             if reason != (own := reasons[target]):

@@ -1,4 +1,4 @@
-"""Giving each value a device, and copying it where it is needed on another."""
+"""Device planning: where nodes must run, each value's device, and the copies between devices."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _region_on(region: Function, device: str) -> Function:
 
 
 @dataclass
-class _Entrance:
+class _Captures:
     """What the bodies of one node take from the function around them, in the order of need."""
 
     outer: _DevicePlanner
@@ -94,36 +94,37 @@ class _DevicePlanner:
     """Plans one function. Its methods take the values of the old one, and give new ones."""
 
     def __init__(
-        self, function: Function, homes: Mapping[str, str], entrance: _Entrance | None = None
+        self, function: Function, homes: Mapping[str, str], captures: _Captures | None = None
     ) -> None:
         self.function = function
         self.homes = homes
         self.nodes: list[Node] = []
-        self._entrance = entrance
+        self._captures = captures
         self._requests = requests(function)
         self._originals: dict[Value, Value] = {}
         self._copies: dict[tuple[Value, str], Value] = {}
         self._outside: dict[Value, Value] = {}
         """What each parameter that is passed from outside stands for there."""
         self._params: dict[Value, Value] = {}
-        """The parameter for each of the entrance's operands."""
+        """The parameter for each of the captured operands."""
 
     def define(self, old: Value, device: str) -> Value:
         self._originals[old] = replace(old, device=device)
         return self._originals[old]
 
     def home(self, old: Value) -> str | None:
-        """None for a constant, which is at home anywhere."""
-        if self._entrance and old in self._outside:
-            return self._entrance.outer.home(self._outside[old])
+        """The device that a value is computed on. None for a constant, which is on any."""
+        if self._captures and old in self._outside:
+            return self._captures.outer.home(self._outside[old])
         original = self._originals.get(old, old)
         return None if isinstance(original, Constant) else original.device
 
     def on(self, old: Value, device: str) -> Value:
-        if self._entrance and old in self._outside:
-            operand = self._entrance.outer.on(self._outside[old], device)
-            if operand not in self._entrance.operands and not isinstance(operand, Constant):
-                self._entrance.operands.append(operand)
+        """Get a value on a device, copying or capturing it if that has not been done."""
+        if self._captures and old in self._outside:
+            operand = self._captures.outer.on(self._outside[old], device)
+            if operand not in self._captures.operands and not isinstance(operand, Constant):
+                self._captures.operands.append(operand)
             return operand if isinstance(operand, Constant) else self._param(operand)
         return self._copied(self._originals.get(old, old), device)
 
@@ -175,41 +176,42 @@ class _DevicePlanner:
         self._originals[node.output] = self.on(node.operands[0], node.attrs["device"])
 
     def _branch(self, node: Node) -> None:
-        condition, entrance = self.on(node.operands[0], HOST), _Entrance(self, [])
-        planners = [self._enter(body, entrance, node.operands[1:]) for body in node.bodies]
+        condition, captures = self.on(node.operands[0], HOST), _Captures(self, [])
+        planners = [self._enter(body, captures, node.operands[1:]) for body in node.bodies]
         for planner in planners:
             planner.run()
         homes = [[planner.home(v) for v in planner.function.results] for planner in planners]
         devices = [_agreed(pair) for pair in zip(*homes, strict=True)]
         results = [planner.results(devices) for planner in planners]
         bodies = tuple(p._body((), r) for p, r in zip(planners, results, strict=True))
-        self._add(replace(node, bodies=bodies), [condition, *entrance.operands], devices)
+        self._add(replace(node, bodies=bodies), [condition, *captures.operands], devices)
 
     def _loop(self, node: Node) -> None:
-        (body,), count, entrance = node.bodies, node.attrs["carried"], _Entrance(self, [])
+        (body,), count, captures = node.bodies, node.attrs["carried"], _Captures(self, [])
         starts, ends = node.operands[1 : 1 + count], body.results[1 : 1 + count]
         carried = [
             _expected_home(end, body, self.homes) or self.home(start) or HOST
             for start, end in zip(starts, ends, strict=True)
         ]
         inputs = list(map(self.on, node.operands, [HOST, *carried]))
-        planner = self._enter(body, entrance, node.operands[1 + count :])
+        planner = self._enter(body, captures, node.operands[1 + count :])
         params = tuple(map(planner.define, body.params, carried))
         planner.run()
         devices = [*carried, *[HOST] * (len(node.outputs) - count)]
         body = planner._body(params, planner.results([HOST, *devices]))
-        self._add(replace(node, bodies=(body,)), [*inputs, *entrance.operands], devices)
+        self._add(replace(node, bodies=(body,)), [*inputs, *captures.operands], devices)
 
     def _enter(
-        self, body: Function, entrance: _Entrance, passed: Sequence[Value]
+        self, body: Function, captures: _Captures, passed: Sequence[Value]
     ) -> _DevicePlanner:
-        planner = _DevicePlanner(body, self.homes, entrance)
+        """Make the planner of a body, whose last parameters stand for the values `passed`."""
+        planner = _DevicePlanner(body, self.homes, captures)
         planner._outside.update(zip(reversed(body.params), reversed(passed), strict=False))
         return planner
 
     def _body(self, carried: tuple[Value, ...], results: tuple[Value, ...]) -> Function:
-        assert self._entrance
-        params = (*carried, *map(self._param, self._entrance.operands))
+        assert self._captures
+        params = (*carried, *map(self._param, self._captures.operands))
         return Function(self.function.name, params, tuple(self.nodes), results)
 
 
@@ -229,27 +231,30 @@ def _expected_home(value: Value, function: Function, homes: Mapping[str, str]) -
 
 
 def _agreed(homes: Sequence[str | None]) -> str:
+    """The one device that all of these name, or else the host."""
     distinct = set(filter(None, homes))
     return distinct.pop() if len(distinct) == 1 else HOST
 
 
 @dataclass(frozen=True)
 class DeviceConstraint:
+    """The device that a node must run on, whoever would like to have it, and why."""
+
     device: str
     reason: str
     binds_host: bool = True
     """Whether it holds even for the backend that is the host."""
 
 
-_ARITHMETIC = DeviceConstraint(
+_SIZE_ARITHMETIC = DeviceConstraint(
     HOST, "arithmetic on sizes and conditions stays on the host", binds_host=False
 )
 
 
 def device_constraints(function: Function) -> dict[Node, DeviceConstraint]:
-    """Those of a function and of its bodies. What the user asks for comes first."""
+    """Find the nodes that must run on a certain device. What the user asks for comes first."""
     producers = {value: node for node in function.all_nodes for value in node.outputs}
-    found = dict.fromkeys(_size_arithmetic(function, producers), _ARITHMETIC)
+    found = dict.fromkeys(_size_arithmetic(function, producers), _SIZE_ARITHMETIC)
     for value, request in requests(function).items():
         if value in producers:
             found[producers[value]] = DeviceConstraint(
@@ -259,7 +264,7 @@ def device_constraints(function: Function) -> dict[Node, DeviceConstraint]:
 
 
 def _size_arithmetic(function: Function, producers: dict[Value, Node]) -> list[Node]:
-    """The sizes that are written as tensors, and the small steps to what the executor reads."""
+    """Find the nodes that write sizes as tensors, and the small ones that feed control flow."""
 
     def steps(values: Sequence[Value]) -> list[Node]:
         nodes = [producers[value] for value in values if value in producers]

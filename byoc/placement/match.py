@@ -24,8 +24,8 @@ class Claim:
 
 
 class RuleMatcher:
-    """The outcome of asking each candidate in turn about what the earlier ones left, in a
-    function and in its bodies."""
+    """Matches each candidate's rules, in turn, on the nodes that the earlier ones left.
+    It covers a function and its bodies."""
 
     def __init__(
         self, function: Function, tier: Sequence[Candidate], target_set: TargetSet
@@ -84,10 +84,12 @@ class RuleMatcher:
                         yield Claim(candidate.name, rule, match)
 
     def _objection(self, node: Node, candidate: Candidate) -> Reason | None:
+        """Why the candidate is not even asked about this node, if it is not."""
         text = self._target_set.objection(node, candidate, self._constraints.get(node))
         return Reason("not offered", text) if text else None
 
     def _explain(self, candidate: Candidate, refusals: dict[Node, Reason]) -> None:
+        """Record why the candidate left each node that is still free."""
         no_match = {
             op: Reason("no match", f"the rule {rule.name!r} has this op, but does not match here")
             for rule in reversed(candidate.rules)
@@ -107,18 +109,18 @@ def is_unplaced(node: Node) -> bool:
 
 
 def _refusal(claim: Claim) -> Reason | None:
-    """Run the rule's check. None means that it accepts."""
+    """Run a claim's check, and return its reason for refusing. None means that it accepts."""
     rule, root = claim.rule, claim.match.root
     with blaming(claim.target, f"checking {root}"):
         if isinstance(rule, EachOp):
-            return reason_of(rule.check(root), _NO_RULE)
+            return refusal_in(rule.check(root), _NO_RULE)
         if rule.check is None:
             return None
         plain_no = Reason("refused", f"the check of the rule {rule.name!r} said no")
-        return reason_of(rule.check(claim.match), plain_no)
+        return refusal_in(rule.check(claim.match), plain_no)
 
 
-def reason_of(verdict: object, default: Reason) -> Reason | None:
+def refusal_in(verdict: object, default: Reason) -> Reason | None:
     """The reason in a check's answer, or None if the answer is yes."""
     if verdict is None or isinstance(verdict, str):  # a forgotten `return`, or `Reject`
         raise PluginError(f"a check must answer True, False or Reject(reason), not {verdict!r}")

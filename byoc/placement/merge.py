@@ -28,14 +28,14 @@ def merge(module: IRModule) -> IRModule:
 
 def _in_runs(function: Function) -> Function:
     sources = {node: function.sources(node) for node in function.nodes}
-    runs = _join_independent(_drain(function.nodes, sources), sources)
+    runs = _join_independent(_greedy_runs(function.nodes, sources), sources)
     position = {node: i for i, node in enumerate(function.nodes)}
     nodes = tuple(node for run in runs for node in sorted(run.nodes, key=position.__getitem__))
     return replace(function, nodes=nodes)
 
 
-def _drain(nodes: tuple[Node, ...], sources: dict[Node, list[Node]]) -> list[_Run]:
-    """Stay on one target for as long as it has a node whose operands are ready."""
+def _greedy_runs(nodes: tuple[Node, ...], sources: dict[Node, list[Node]]) -> list[_Run]:
+    """Sort nodes topologically, staying on one target for as long as it has one that is ready."""
     waiting = [len(sources[node]) for node in nodes]
     followers: dict[Node, list[int]] = defaultdict(list)
     ready: dict[str | None, list[int]] = defaultdict(list)
@@ -79,7 +79,7 @@ def _join_independent(runs: list[_Run], sources: dict[Node, list[Node]]) -> list
 def _make_room(
     order: list[_Run], target: str | None, needed: list[_Run], needs: dict[_Run, dict[_Run, None]]
 ) -> _Run | None:
-    """The last run of `target`, with all that is `needed` moved before it, if that can be done."""
+    """Move the `needed` runs before the last run of `target` and return that, if it can be done."""
     at = next((i for i in reversed(range(len(order))) if order[i].target == target), None)
     if at is None:
         return None

@@ -11,8 +11,8 @@ from core_ir.types import HOST, DType, TensorType
 
 
 def outline(module: IRModule, apart: str | None = None) -> IRModule:
-    """Leave `main` and its bodies with one call for each run. The signatures are derived here and
-    nowhere else. Each node of the target `apart` is a run by itself."""
+    """Move each run into a region, and leave a call. Each node of `apart` is a run by itself.
+    The signatures of regions are derived here and nowhere else."""
     regions: dict[str, Function] = {}
     outlined = map_functions(module, lambda function: _with_calls(function, regions, apart))
     return replace(outlined, functions={MAIN: outlined.main, **regions})
@@ -63,7 +63,7 @@ def extract(
     nodes: Sequence[Node],
     results: Sequence[Value],
 ) -> Function:
-    """A function of copies of `nodes`. Each parameter comes with the value that it stands for."""
+    """Make a function of copies of `nodes`. Each parameter comes with the value it stands for."""
 
     def key(value: Value) -> Value | str:
         return value.name if isinstance(value, Constant) else value
@@ -100,5 +100,5 @@ def boundary(
 
 
 def _digest(region: Function) -> str:
-    """Constants count by name and type, so that other weights do not rename a region."""
+    """Digest a region for its name. Constants count by name and type, so weights may change."""
     return structure_digest(region, lambda value: (value.name, str(value.type)))[:12]

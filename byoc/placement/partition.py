@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from byoc.passes.manager import PassManager
 from byoc.placement.devices import plan_devices, request_text
-from byoc.placement.match import reason_of
+from byoc.placement.match import refusal_in
 from byoc.placement.merge import merge
 from byoc.placement.outline import outline
 from byoc.placement.place import Remark, leaves, place
@@ -32,7 +32,7 @@ class Partitioned:
 def partition(
     module: IRModule, target_set: TargetSet, pass_manager: PassManager, apart: str | None = None
 ) -> Partitioned:
-    """Each node of the target `apart` gets a region of its own."""
+    """Split a module into regions. Each node of the target `apart` gets one of its own."""
     module = _without_adapters_origins(with_origins(module))
     _require_pinned_nodes(module, target_set)
     devices = {name: backend.device for name, backend in target_set.backends.items()}
@@ -68,8 +68,8 @@ def with_origins(module: IRModule) -> IRModule:
 
 
 def _without_adapters_origins(module: IRModule) -> IRModule:
-    """A Reshape or a Transpose that only fits a tensor to a composite op is not the MatMul or the
-    Softmax that the op stands for. It must neither be reported as that, nor be held by its pin."""
+    """Strip a composite op's origins from the Reshapes and Transposes that only adapt to it.
+    They must neither be reported as its MatMul or Softmax, nor be held by its pin."""
     in_composites = set(origins_of(filter(is_composite, module.main.all_nodes)))
 
     def own(node: Node) -> Node:
@@ -109,14 +109,14 @@ def _require_requested_devices(module: IRModule, present: list[str]) -> None:
 
 
 def _rejected_nodes(module: IRModule, target_set: TargetSet) -> Exclusions:
-    """Only the first backend to reject anything counts: the later ones' regions will change."""
+    """Run `check_region`, up to the first backend that rejects any: later regions will change."""
     for name, backend in target_set.backends.items():
         exclusions: Exclusions = {}
         for region in module.regions:
             if region.target != name:
                 continue
             with blaming(name, f"checking the region {region.name}"):
-                reason = reason_of(backend.check_region(region), _REGION_REFUSED)
+                reason = refusal_in(backend.check_region(region), _REGION_REFUSED)
             if reason is not None:
                 inner = [leaf for node in region.nodes for leaf in leaves(node)]
                 exclusions |= {

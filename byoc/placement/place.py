@@ -36,22 +36,24 @@ Remark = Declined | FellBack
 
 
 def place(
-    module: IRModule, target_set: TargetSet, hear: Callable[[list[Remark]], None] = lambda _: None
+    module: IRModule,
+    target_set: TargetSet,
+    on_remarks: Callable[[list[Remark]], None] = lambda _: None,
 ) -> IRModule:
-    """Give each node a target. `hear` is told the reasons, and changes nothing."""
+    """Give each node a target. `on_remarks` is told the reasons, and changes nothing."""
     declined: list[Declined] = []
     fell_back: list[FellBack] = []
     for tier in target_set.tiers:
         if not any(map(is_unplaced, module.main.all_nodes)):
             break
-        module, offer = offer_whole_then_in_parts(module, tier, target_set)
-        declined += _declined(offer)
+        module, matcher = offer_whole_then_in_parts(module, tier, target_set)
+        declined += _declined(matcher)
         if tier[0] is target_set.fallback:
-            fell_back = [FellBack(node) for node in offer.claims if not target_set.pins_on(node)]
-        _require_pins(offer, tier, target_set)
-        module = map_functions(module, partial(_with_claims, offer))
+            fell_back = [FellBack(node) for node in matcher.claims if not target_set.pins_on(node)]
+        _require_pins(matcher, tier, target_set)
+        module = map_functions(module, partial(_with_claims, matcher))
     _require_all_placed(module.main, declined, target_set)
-    hear([*_not_taken_later(declined, module.main), *fell_back])
+    on_remarks([*_not_taken_later(declined, module.main), *fell_back])
     return module
 
 
@@ -60,23 +62,23 @@ def leaves(node: Node) -> tuple[Node, ...]:
     return node.bodies[0].nodes if node.op == FUSED else (node,)
 
 
-def _declined(offer: RuleMatcher) -> Iterator[Declined]:
-    for node, reasons in offer.declined.items():
+def _declined(matcher: RuleMatcher) -> Iterator[Declined]:
+    for node, reasons in matcher.declined.items():
         yield from (Declined(node, target, reason) for target, reason in reasons.items())
 
 
 def _not_taken_later(declined: list[Declined], main: Function) -> list[Declined]:
-    """A backend with two roles may take as the host or the fallback what it left as a target."""
+    """Drop the refusals of nodes that the same backend then took as the host or the fallback."""
     placed = {
         (leaf.op, leaf.origins, node.target) for node in main.all_nodes for leaf in leaves(node)
     }
     return [d for d in declined if (d.node.op, d.node.origins, d.target) not in placed]
 
 
-def _with_claims(offer: RuleMatcher, function: Function) -> Function:
+def _with_claims(matcher: RuleMatcher, function: Function) -> Function:
     nodes = []
     for node in function.nodes:
-        if (claim := offer.claims.get(node)) is None:
+        if (claim := matcher.claims.get(node)) is None:
             nodes.append(node)
         elif node is claim.match.root:
             placed = _fused(claim.rule, claim.match) if isinstance(claim.rule, Rule) else node
@@ -91,20 +93,20 @@ def _fused(rule: Rule, match: Match) -> Node:
     return Node(FUSED, inputs, match.root.outputs, {"rule": rule.name}, body.origins, (body,))
 
 
-def _require_pins(offer: RuleMatcher, tier: tuple[Candidate, ...], target_set: TargetSet) -> None:
+def _require_pins(matcher: RuleMatcher, tier: tuple[Candidate, ...], target_set: TargetSet) -> None:
     """Fail once a pinned node's target has had its last chance."""
     tiers = target_set.tiers
     later = {candidate.name for rest in tiers[tiers.index(tier) + 1 :] for candidate in rest}
-    for node in offer.free_nodes():
+    for node in matcher.free_nodes():
         for name, target in target_set.pins_on(node):
-            if target in offer.declined[node] and target not in later:
+            if target in matcher.declined[node] and target not in later:
                 origin = next(origin for origin in node.origins if origin.node == name)
-                reason = offer.declined[node][target].text + offered_as(node, origin.op)
+                reason = matcher.declined[node][target].text + offered_as(node, origin.op)
                 raise OptionError(f"cannot pin {name!r} to {target!r}: {reason}")
 
 
 def offered_as(node: Node, onnx_op: str) -> str:
-    """What to add to a reason, where the node is not the op that the file has."""
+    """The suffix " (offered as Op)" for a reason, if the node is not the op that the file has."""
     return "" if node.op.rpartition("::")[2] == onnx_op else f" (offered as {node.op})"
 
 

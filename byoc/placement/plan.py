@@ -1,4 +1,4 @@
-"""What a search says of itself, in a plan's file and in a build's report."""
+"""A placement as a JSON file, which people read, edit and commit, and the summary of a search."""
 
 from __future__ import annotations
 
@@ -15,9 +15,13 @@ from core_ir.errors import OptionError
 from json_runtime.format.records import Natural
 from json_runtime.system.files import opened, reason_of
 
+FORMAT_VERSION = 1
+_BEFORE_THE_BRACE = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
+"""The bytes of byte order marks and of white space."""
+
 
 class StrictRecord(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A misspelt key is an error, or an edit would be lost in silence."""
+    """A record that refuses unknown keys, so that a misspelt edit is not lost in silence."""
 
 
 class Finalist(StrictRecord, frozen=True):
@@ -55,12 +59,6 @@ class SearchSummary(msgspec.Struct, frozen=True):
         fields["notes"] = list(self.notes)
         del fields["verdict"]
         return fields
-
-
-FORMAT_VERSION = 1
-
-_BEFORE_THE_BRACE = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
-"""The bytes of byte order marks and of white space."""
 
 
 class Part(StrictRecord, frozen=True, kw_only=True):
@@ -108,7 +106,7 @@ class Plan(StrictRecord, frozen=True, kw_only=True):
 
 
 def read_plan(path: Path) -> Plan:
-    """The file may be UTF-8, UTF-16 or UTF-32, with a byte order mark and any line ends."""
+    """Read a plan's file: UTF-8, UTF-16 or UTF-32, with a byte order mark and any line ends."""
     try:
         with opened(path) as file:
             return _decoded(file.read())
@@ -124,7 +122,7 @@ def read_plan(path: Path) -> Plan:
 
 
 def check_destination(path: Path) -> None:
-    """Before a long search: that a plan can go there, and will not take another file's place."""
+    """Check, before a long search, that a plan can be saved there and replaces no other file."""
     try:
         if not path.parent.is_dir():
             raise OSError("its folder does not exist")

@@ -1,4 +1,4 @@
-"""Placing a model as a plan says, or saying where the two part ways."""
+"""Replaying a plan, and making one from a placement."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,13 @@ from byoc.target import Target
 from core_ir.errors import OptionError
 from core_ir.graph import EXECUTOR_OPS, IRModule
 
+_MISFITS_SHOWN = 8
+
 
 @dataclass(frozen=True)
 class PartitionInput:
+    """A module and its targets, ready to be placed greedily, by an assignment or by a plan."""
+
     module: IRModule
     """It has been through `with_origins`."""
     target_set: TargetSet
@@ -25,7 +29,7 @@ class PartitionInput:
     pass_manager: PassManager
 
     def place(self, assigned: Assignment | None, *, is_final: bool = False) -> Partitioned:
-        """Greedily, if there is no assignment. Only the final placement's IR is dumped."""
+        """Partition by an assignment, or else greedily. Only the final placement's IR is dumped."""
         target_set = replace(self.target_set, assigned=assigned) if assigned else self.target_set
         apart = target_set.host.name if self.executor == "debug" else None
         return partition(
@@ -45,59 +49,51 @@ class PartitionInput:
             parts=tuple(parts),
         )
 
+    def replay(self, plan: Plan) -> Partitioned:
+        """Partition as a plan says, or raise an error that lists where it does not fit."""
+        targets, target_set = plan.nodes, self.target_set
+        if mismatches := list(_mismatches(plan, node_names(self.module), target_set)):
+            _refuse([*self.other_shapes(plan), *mismatches])
+        parts = {name: part for part in plan.parts for name in part.nodes}
 
-_MISFITS_SHOWN = 8
+        def why(name: str, refused: str) -> str:
+            part, chosen = parts[name], targets[name]
+            if chosen not in part.ms or refused not in part.ms:
+                return ""
+            there, here = part.cost_text(chosen), part.cost_text(refused)
+            return f": timed alone, its part takes {there} there and {here} here"
+
+        partitioned = self.place(Assignment(targets, why), is_final=True)
+        if unplaced := list(_unplaced(targets, partitioned, target_set)):
+            _refuse([*self.other_shapes(plan), *unplaced])
+        return partitioned
+
+    def other_shapes(self, plan: Plan) -> Iterator[str]:
+        """Warn of each input whose shape is not the one that the plan was made for."""
+        for param in self.module.main.params:
+            if plan.shapes.get(param.name, param.shape) != param.shape:
+                planned = f"{param.name!r} of shape {list(plan.shapes[param.name])}"
+                yield f"the plan was made for {planned}, and it is {param.type}"
+
+    def plan_of(self, greedy: Partitioned) -> Plan:
+        """Write a greedy placement as a plan without costs, with a part for each region."""
+        targets = dict.fromkeys(node_names(self.module), self.target_set.host.name)
+        targets |= targets_in(greedy, self.target_set)
+        replayed = self.place(Assignment(targets)).module
+        if replayed.functions.keys() != greedy.module.functions.keys():
+            raise OptionError(
+                "no plan gives this greedy placement, which divides an ONNX node among"
+                " targets. A search makes only placements that a plan can hold"
+            )
+        groups = [*([o.node for o in r.origins] for r in greedy.module.regions), [*targets]]
+        parts = ({name: targets.pop(name) for name in group if name in targets} for group in groups)
+        return self.plan([Part(nodes=nodes) for nodes in parts if nodes])
 
 
 def targets_needed(plan: Plan) -> list[Target]:
-    """Those of the plan's targets that it uses. The others need not even be installed."""
+    """The targets that a plan gives nodes to. Its others need not even be installed."""
     used = {*plan.nodes.values(), Target.of(plan.host).name}
     return [target for target in map(Target.of, plan.targets) if target.name in used]
-
-
-def replay(plan: Plan, partition_input: PartitionInput) -> Partitioned:
-    targets, target_set = plan.nodes, partition_input.target_set
-    if strangers := list(_strangers(plan, node_names(partition_input.module), target_set)):
-        _refuse([*other_shapes(plan, partition_input), *strangers])
-    parts = {name: part for part in plan.parts for name in part.nodes}
-
-    def why(name: str, refused: str) -> str:
-        part, chosen = parts[name], targets[name]
-        if chosen not in part.ms or refused not in part.ms:
-            return ""
-        there, here = part.cost_text(chosen), part.cost_text(refused)
-        return f": timed alone, its part takes {there} there and {here} here"
-
-    partitioned = partition_input.place(Assignment(targets, why), is_final=True)
-    if unplaced := list(_unplaced(targets, partitioned, target_set)):
-        _refuse([*other_shapes(plan, partition_input), *unplaced])
-    return partitioned
-
-
-def other_shapes(plan: Plan, partition_input: PartitionInput) -> Iterator[str]:
-    for param in partition_input.module.main.params:
-        if plan.shapes.get(param.name, param.shape) != param.shape:
-            shape = list(plan.shapes[param.name])
-            yield f"the plan was made for {param.name!r} of shape {shape}, and it is {param.type}"
-
-
-def plan_of(greedy: Partitioned, partition_input: PartitionInput) -> Plan:
-    """A plan without costs, with a part for each region."""
-    targets = dict.fromkeys(
-        node_names(partition_input.module), partition_input.target_set.host.name
-    )
-    targets |= targets_in(greedy, partition_input.target_set)
-    if (
-        partition_input.place(Assignment(targets)).module.functions.keys()
-        != greedy.module.functions.keys()
-    ):
-        raise OptionError(
-            "no plan gives this greedy placement, which divides an ONNX node among targets."
-            " A search makes only placements that a plan can hold"
-        )
-    groups = [*([o.node for o in region.origins] for region in greedy.module.regions), [*targets]]
-    parts = ({name: targets.pop(name) for name in group if name in targets} for group in groups)
-    return partition_input.plan([Part(nodes=nodes) for nodes in parts if nodes])
 
 
 def node_names(module: IRModule) -> list[str]:
@@ -107,7 +103,7 @@ def node_names(module: IRModule) -> list[str]:
 
 
 def targets_in(partitioned: Partitioned, target_set: TargetSet) -> dict[str, str]:
-    """Where each ONNX node went. One that is divided counts for the host last of all."""
+    """Find the target of each ONNX node. One that is divided counts for the host last of all."""
     names = list(target_set.backends)
     ranked = sorted(
         partitioned.module.regions,
@@ -116,8 +112,8 @@ def targets_in(partitioned: Partitioned, target_set: TargetSet) -> dict[str, str
     return {o.node: str(region.target) for region in reversed(ranked) for o in region.origins}
 
 
-def _strangers(plan: Plan, names: list[str], target_set: TargetSet) -> Iterator[str]:
-    """What the plan and the build do not have in common."""
+def _mismatches(plan: Plan, names: list[str], target_set: TargetSet) -> Iterator[str]:
+    """Describe each target or node that the plan and the build do not have in common."""
     targets, present = plan.nodes, set(names)
     if (host := Target.of(plan.host).name) != target_set.host.name:
         yield f"its host is {host!r}, and this build's is {target_set.host.name!r}"
@@ -135,6 +131,7 @@ def _strangers(plan: Plan, names: list[str], target_set: TargetSet) -> Iterator[
 def _unplaced(
     targets: Mapping[str, str], partitioned: Partitioned, target_set: TargetSet
 ) -> Iterator[str]:
+    """Describe each node that did not go where the plan puts it."""
     found = targets_in(partitioned, target_set)
     declined = [remark for remark in partitioned.remarks if isinstance(remark, Declined)]
     reasons = {(o.node, d.target): d.reason.text for d in declined for o in d.node.origins}

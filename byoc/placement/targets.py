@@ -9,9 +9,7 @@ from typing import Literal, TypeAlias
 from byoc import registry
 from byoc.backend import Backend, EachOp, Rule
 from byoc.placement.devices import DeviceConstraint
-from byoc.support.arguments import (
-    DEFAULT_HOST,
-)
+from byoc.support.arguments import DEFAULT_HOST
 from byoc.target import Target
 from core_ir.errors import OptionError, PluginError
 from core_ir.graph import Function, Node, Origin
@@ -49,7 +47,49 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Assignment:
+    """A target for each ONNX node, which alone is offered it: what a search or a plan decides.
+    Unlike a pin, it binds nobody: the host takes the nodes, and parts, that targets leave."""
+
+    targets: Mapping[str, str]
+    """By the node's name."""
+    why: Callable[[str, str], str] = lambda name, refused: ""
+    """What to add to the reason for which a node is not offered to a target."""
+    _unnamed: Mapping[Node, frozenset[str]] = field(default_factory=dict)
+
+    def over(self, function: Function) -> Assignment:
+        """Extend it to the nodes that have no origin: they may go where a neighbour goes."""
+        unnamed: dict[Node, frozenset[str]] = {}
+        for body in function.with_bodies():
+            nodes = [node for node in body.nodes if not node.origins]
+            for node in (*nodes, *reversed(nodes)):
+                readers = [r for value in node.outputs for r in body.readers.get(value, ())]
+                near = [node, *body.sources(node), *readers]
+                found = (unnamed.get(n, self.targets_of(n)) for n in near)
+                unnamed[node] = frozenset().union(*found)
+        return replace(self, _unnamed=unnamed)
+
+    def targets_of(self, node: Node) -> frozenset[str]:
+        named = (self.targets[o.node] for o in node.origins if o.node in self.targets)
+        return self._unnamed.get(node) or frozenset(named)
+
+    def objection(self, node: Node, target: str) -> str | None:
+        """Why the assignment keeps a node from this target, or None if it does not."""
+        targets = self.targets_of(node)
+        if targets == {target} or (target in targets and not node.origins):
+            return None
+        other = next((o.node for o in node.origins if self.targets.get(o.node) != target), None)
+        if other is None or other not in self.targets:
+            return "the plan does not give it to this target"
+        if target in targets:
+            return f"it is one op with {other!r}, which the plan puts on {self.targets[other]}"
+        return f"the plan puts it on {self.targets[other]}{self.why(other, target)}"
+
+
+@dataclass(frozen=True)
 class TargetSet:
+    """The targets, the host and the fallback of a build, and the limits on what each is offered."""
+
     targets: tuple[Candidate, ...]
     host: Candidate
     fallback: Candidate | None = None
@@ -87,11 +127,7 @@ class TargetSet:
             tuple(first), as_host, next(iter(as_fallback), None), no_fallback, dict(pins or {})
         )
         for node, target in target_set.pins.items():
-            if not target_set.has(target):
-                raise OptionError(
-                    f"cannot pin {node!r} to {target!r}, which is not in this build. "
-                    f"It has: {', '.join(target_set.backends)}."
-                )
+            target_set.require_known(target, f"pin {node!r} to")
         return target_set
 
     @property
@@ -100,7 +136,7 @@ class TargetSet:
 
     @property
     def tiers(self) -> list[tuple[Candidate, ...]]:
-        """Each group has its turn, at composite ops and then at their parts, before the next."""
+        """The targets, the host and the fallback. Each tier is asked in full before the next."""
         tiers = [self.targets, (self.host,), (self.fallback,) if self.fallback else ()]
         return [tier for tier in tiers if tier]
 
@@ -109,8 +145,13 @@ class TargetSet:
         """Each backend once, by priority."""
         return {candidate.name: candidate.backend for tier in self.tiers for candidate in tier}
 
-    def has(self, name: object) -> bool:
-        return isinstance(name, str) and name in self.backends
+    def require_known(self, name: object, action: str) -> None:
+        """Raise "cannot `action` `name`" unless the build has a backend of that name."""
+        if not isinstance(name, str) or name not in self.backends:
+            has = ", ".join(self.backends)
+            raise OptionError(
+                f"cannot {action} {name!r}, which is not in this build. It has: {has}."
+            )
 
     def pins_on(self, node: Node) -> list[tuple[str, str]]:
         """The pinned ONNX nodes that went into this node, each with its target."""
@@ -138,7 +179,7 @@ class TargetSet:
         return None
 
     def over(self, function: Function) -> TargetSet:
-        """The targets with which this function's nodes are offered."""
+        """Copy the set, with its assignment extended to this function's nodes."""
         return replace(self, assigned=self.assigned.over(function)) if self.assigned else self
 
     def is_divided(self, node: Node) -> bool:
@@ -147,7 +188,7 @@ class TargetSet:
 
 
 def _usable_fallback(fallback: Target | str | None) -> tuple[list[Target], str]:
-    """A broken fallback must not sink the many builds that never need it."""
+    """The fallback, or why it is unusable. A broken one must not sink builds that never need it."""
     if fallback is None:
         return [], TargetSet.no_fallback
     target = Target.of(fallback)
@@ -157,7 +198,7 @@ def _usable_fallback(fallback: Target | str | None) -> tuple[list[Target], str]:
 
 
 def _instantiate(targets: list[Target]) -> Iterator[Candidate]:
-    """A backend that has several roles is made once, with the options given in any of them."""
+    """Make the backends. One with several roles is made once, with the options given in any."""
     made: dict[str, tuple[Backend, tuple[Rule | EachOp, ...]]] = {}
     for target in targets:
         if target.name not in made:
@@ -194,42 +235,3 @@ def ops_of(pattern: Pattern) -> set[str]:
         case ValuePattern() | Omitted():
             return set()
     raise PluginError(f"{pattern!r} is not a pattern: make one with op, value or const")
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A node is offered to its own target and to no other. Unlike a pin, this binds nobody: the
-    host takes the nodes, and the parts of nodes, that their targets leave."""
-
-    targets: Mapping[str, str]
-    """By the node's name."""
-    why: Callable[[str, str], str] = lambda name, refused: ""
-    """What to add to the reason for which a node is not offered to a target."""
-    _unnamed: Mapping[Node, frozenset[str]] = field(default_factory=dict)
-
-    def over(self, function: Function) -> Assignment:
-        """A node that stands for no ONNX node may go where one of its neighbours goes."""
-        unnamed: dict[Node, frozenset[str]] = {}
-        for body in function.with_bodies():
-            nodes = [node for node in body.nodes if not node.origins]
-            for node in (*nodes, *reversed(nodes)):
-                readers = [r for value in node.outputs for r in body.readers.get(value, ())]
-                near = [node, *body.sources(node), *readers]
-                found = (unnamed.get(n, self.targets_of(n)) for n in near)
-                unnamed[node] = frozenset().union(*found)
-        return replace(self, _unnamed=unnamed)
-
-    def targets_of(self, node: Node) -> frozenset[str]:
-        named = (self.targets[o.node] for o in node.origins if o.node in self.targets)
-        return self._unnamed.get(node) or frozenset(named)
-
-    def objection(self, node: Node, target: str) -> str | None:
-        targets = self.targets_of(node)
-        if targets == {target} or (target in targets and not node.origins):
-            return None
-        other = next((o.node for o in node.origins if self.targets.get(o.node) != target), None)
-        if other is None or other not in self.targets:
-            return "the plan does not give it to this target"
-        if target in targets:
-            return f"it is one op with {other!r}, which the plan puts on {self.targets[other]}"
-        return f"the plan puts it on {self.targets[other]}{self.why(other, target)}"

@@ -32,7 +32,7 @@ class RunHook:
 
 
 def as_kernel(program: Program) -> ir.Kernel:
-    """The function that `json_runtime.entry` describes. Its caller activates the devices."""
+    """Lower a Program to the function of `aot_interface`. Its caller activates the devices."""
     memories = {m: ir.Buffer(f"b{n}", DType.UINT8) for n, m in enumerate(memories_of(program))}
     writer = _ProgramWriter(program, memories, steps_of(program), _OUTCOME)
     writer.instructions(program.instructions)
@@ -43,7 +43,7 @@ def as_kernel(program: Program) -> ir.Kernel:
 def as_whole_run(
     program: Program, memories: Mapping[Memory, ir.Buffer]
 ) -> tuple[ir.Block, Sequence[Step | RunHook]]:
-    """Statements that activate the devices too and leave `STATUS`, and the rows of their table."""
+    """Lower a Program to statements that activate the devices too, and the rows of their table."""
     pairs = [(RunHook(d, "activate"), RunHook(d, "deactivate")) for d in program.devices]
     steps = [*steps_of(program), *(switch for pair in pairs for switch in pair)]
     writer = _ProgramWriter(program, memories, steps)
@@ -55,6 +55,8 @@ def as_whole_run(
 
 
 class _ProgramWriter(LoopBuilder):
+    """Writes a Program's instructions in the loop IR, leaving the result in `STATUS`."""
+
     def __init__(
         self,
         program: Program,

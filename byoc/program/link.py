@@ -96,7 +96,7 @@ def link(
 
 
 def _refuse_clashes(weights: Mapping[str, Array], codes: Sequence[TargetCode]) -> None:
-    """A name must stand for one constant, in the model and for every target."""
+    """Raise if one name stands for different constants, in the model or for any target."""
     owners = {name: ("the model", array) for name, array in weights.items()}
     for code in codes:
         side = f"the target {code.target!r}"
@@ -130,6 +130,7 @@ def _distinct_modules(codes: Sequence[TargetCode]) -> list[RuntimeModule]:
 def usage_of(
     module: IRModule, codes: Sequence[TargetCode], program: Program, store: ConstantStore
 ) -> dict[str, dict[str, MemoryUsage]]:
+    """Measure the memory that `main` and each region need, on each device."""
     main = {HOST: MemoryUsage(program.arenas.get(HOST), store.nbytes, _io_bytes(module.main))}
     for device in program.devices:
         names = [b.name for b in program.buffers if isinstance(b, Constant) and b.device == device]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from byoc.generated import Argument, KernelCall, NamedConstant, Param, Result, Temporary
-from byoc.program.memory import Hints, with_memory
+from byoc.program.memory import BufferHints, bufferise
 from core_ir.builder import infer
 from core_ir.dim import Dim, bounds, proves_at_most
 from core_ir.errors import ModelError
@@ -27,6 +27,7 @@ from json_runtime.format.records import tensor_fields, to_size
 
 _Owner: TypeAlias = Value | tuple[Node, Temporary]
 """What a buffer belongs to. Each call of a region has temporaries of its own."""
+_Condition = tuple[Dim, Relation, Dim]
 
 
 def lower(
@@ -35,13 +36,13 @@ def lower(
     constants: Mapping[str, TensorType],
     share_memory: bool = True,
 ) -> program.Program:
-    """`calls` has the steps of every region, and `constants` every type that they need.
+    """Lower `main`, given the `calls` of every region and the types of their `constants`.
 
     Without `share_memory`, every tensor stays a register of its own.
     """
     lowering = _Lowering(module, calls, constants)
     draft = lowering.main()
-    return with_memory(draft, lowering.hints) if share_memory else draft
+    return bufferise(draft, lowering.hints) if share_memory else draft
 
 
 class _Lowering:
@@ -51,7 +52,7 @@ class _Lowering:
         calls: Mapping[str, Sequence[KernelCall]],
         constants: Mapping[str, TensorType],
     ) -> None:
-        self.hints = Hints()
+        self.hints = BufferHints()
         self._module, self._calls, self._constants = module, calls, constants
         self._buffers: list[program.Buffer] = []
         self._positions: dict[_Owner, int] = {}
@@ -72,7 +73,7 @@ class _Lowering:
         return program.Program(tuple(self._buffers), tuple(instructions))
 
     def _add_outputs(self, names: Sequence[str], main: Function) -> Iterator[tuple[Value, int]]:
-        """Yields the results to copy: those whose memory is, or may be, that of something else."""
+        """Add the outputs. Yield the results to copy, whose memory may be something else's."""
         for name, result in zip(names, main.results, strict=True):
             position = self._add(program.Output(*tensor_fields(result.type), name))
             producer = main.producers.get(result)
@@ -149,7 +150,7 @@ class _Lowering:
                 return position
 
     def _value(self, value: Value, reader: str) -> int:
-        """`reader` is the device that a constant is wanted on. Any other value has its own."""
+        """The position of a value's buffer. `reader` is the device that a constant is wanted on."""
         if isinstance(value, Constant):
             return self._constant(value.name, reader)
         return self._register(value, value.type, value.name, value.device)
@@ -171,11 +172,8 @@ class _Lowering:
         return len(self._buffers) - 1
 
 
-_Condition = tuple[Dim, Relation, Dim]
-
-
 def checks_of(region: Function) -> list[Check]:
-    """Each condition once, in the name of the first node that needs it."""
+    """Make the run-time checks of what a region assumes of sizes, each at its first node."""
     needs: dict[_Condition, Node] = {}
     for function in region.with_bodies() if region.sizes else ():
         for node in function.nodes:

@@ -33,7 +33,7 @@ from json_runtime.system.allocation import ALIGNMENT
 
 
 @dataclass
-class Hints:
+class BufferHints:
     """What kernels said of the buffers that they are the first to name, by position."""
 
     alignments: dict[int, int] = field(default_factory=dict)
@@ -49,30 +49,30 @@ class Hints:
                 self.may_overwrite.setdefault(buffers[written], []).append(buffers[read])
 
 
-def with_memory(draft: Program, hints: Hints) -> Program:
-    """If the program is static, its scratch also gets its offsets."""
-    sharing = _Sharing(draft, hints)
-    instructions = sharing.body(Body((), draft.instructions, ())).instructions
-    program = Program(tuple(sharing.buffers), instructions)
+def bufferise(draft: Program, hints: BufferHints) -> Program:
+    """Give registers memory: views, in place, or scratch. A static program also gets offsets."""
+    bufferiser = _Bufferiser(draft, hints)
+    instructions = bufferiser.body(Body((), draft.instructions, ())).instructions
+    program = Program(tuple(bufferiser.buffers), instructions)
     straight = [each for each in instructions if not isinstance(each, Control | Check)]
     dims = [dim for each in straight if isinstance(each, Call) for dim in each.dims]
     dims += [size for buffer in program.buffers for size in buffer.shape]
     if len(straight) < len(instructions) or any(isinstance(dim, str) for dim in dims):
         return program
-    return planned(program, straight)
+    return _with_offsets(program, straight)
 
 
-def planned(program: Program, order: Sequence[Straight]) -> Program:
-    """With offsets and arenas, for instructions of static sizes that run in this order."""
-    placement, buffers = ArenaPlanner(program, order).place(SizeResolver({})), list(program.buffers)
-    for position, offset in placement.offsets.items():
+def _with_offsets(program: Program, order: Sequence[Straight]) -> Program:
+    """Plan the offsets and arenas, for instructions of static sizes that run in this order."""
+    layout, buffers = ArenaPlanner(program, order).place(SizeResolver({})), list(program.buffers)
+    for position, offset in layout.offsets.items():
         buffers[position] = replace(buffers[position], offset=offset)
-    arenas = dict.fromkeys((HOST, *program.devices), 0) | dict(placement.arenas)
+    arenas = dict.fromkeys((HOST, *program.devices), 0) | dict(layout.arenas)
     return Program(tuple(buffers), program.instructions, arenas)
 
 
-class _Sharing:
-    def __init__(self, draft: Program, hints: Hints) -> None:
+class _Bufferiser:
+    def __init__(self, draft: Program, hints: BufferHints) -> None:
         self.buffers = list(draft.buffers)
         self._hints = hints
 
@@ -111,6 +111,7 @@ class _Sharing:
                 yield instruction
 
     def _update_in_place(self, basic_block: Sequence[Straight]) -> None:
+        """Let each result that may do so overwrite an operand that is dead after the call."""
         spans = lifetimes(map(self._root, buffers_of(each)) for each in basic_block)
         ends = {position: last for position, (_, last) in spans.items()}
         for step, instruction in enumerate(basic_block):
@@ -146,22 +147,27 @@ class _Sharing:
         self.buffers[position] = View(old.dtype, old.shape, self._root(of), device=old.device)
 
     def _root(self, position: int) -> int:
-        return root_of(self.buffers, position)
+        return _root_of(self.buffers, position)
 
 
-def root_of(buffers: Sequence[Buffer], position: int) -> int:
-    """While memory is being shared, the base of a view may be a view."""
+def _root_of(buffers: Sequence[Buffer], position: int) -> int:
+    """Find the buffer that owns another's memory. Until it is done, a view's base may be a view."""
     while isinstance(buffer := buffers[position], View):
         position = buffer.base
     return position
 
 
 def _named(basic_block: Sequence[Straight]) -> list[int]:
+    """The buffers that a basic block names, each once."""
     return list(dict.fromkeys(i for instruction in basic_block for i in buffers_of(instruction)))
 
 
 def plan_branches(program: Program) -> Program:
-    """A static Program in which each `If` has its condition and its bodies' instructions alone."""
+    """Plan the memory of a Program that has static shapes and branches, for the aot executor.
+
+    Nothing is handed to a body or back any more: its parameters become views of the operands, and
+    its results are computed in the outputs' memory where they can be, or else copied there.
+    """
     if program.is_static:
         return program
     planner = _BranchPlanner(program)
@@ -183,20 +189,20 @@ class _BranchPlanner:
         buffers = self._buffers
         for position, buffer in enumerate(buffers):
             if isinstance(buffer, View):
-                buffers[position] = replace(buffer, base=root_of(self._buffers, position))
+                buffers[position] = replace(buffer, base=_root_of(self._buffers, position))
             elif isinstance(buffer, Register):
                 buffers[position] = Scratch(buffer.dtype, buffer.shape, device=buffer.device)
         # Branches count as running one after the other, which can only lengthen a life.
         in_a_row = cast(list[Straight], list(walk(instructions)))
-        return planned(Program(tuple(buffers), instructions), in_a_row)
+        return _with_offsets(Program(tuple(buffers), instructions), in_a_row)
 
     def _body(self, branch: If, body: Body) -> Body:
         for param, operand in zip(body.params, branch.operands[1:], strict=True):
             self._share(param, operand)
         instructions = list(self.instructions(body.instructions))
-        outside = {root_of(self._buffers, position) for position in buffers_of(branch)}
+        outside = {_root_of(self._buffers, position) for position in buffers_of(branch)}
         for result, output in zip(body.results, branch.outputs, strict=True):
-            root = root_of(self._buffers, result)
+            root = _root_of(self._buffers, result)
             if root not in outside and isinstance(self._buffers[root], Scratch | Register):
                 self._share(root, output)
             else:
@@ -204,7 +210,7 @@ class _BranchPlanner:
         return Body((), tuple(instructions), ())
 
     def _copies(self, source: int, target: int) -> list[Copy]:
-        """A device cannot copy within itself, so that goes by way of the host."""
+        """Copy a buffer, through the host if it is on a device, which cannot copy within itself."""
         buffer = self._buffers[source]
         if buffer.device == HOST:
             return [Copy((source, target))]

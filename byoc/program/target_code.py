@@ -18,7 +18,7 @@ _DTYPES = frozenset(DType)
 
 
 class TargetCode:
-    """What a target's regions call and read. Whatever else its codegen returned is dropped."""
+    """The modules, calls and constants that a target's regions use. The rest is dropped."""
 
     def __init__(self, target: str, generated: Generated, regions: Sequence[Function]) -> None:
         self.target = target
@@ -33,7 +33,7 @@ class TargetCode:
             self._add_region(region)
 
     def of(self, regions: Sequence[Function]) -> Generated:
-        """What some of the regions need, with every call spelled out."""
+        """Extract what some of the regions need, with every call spelled out."""
         calls = {region.name: self.calls[region.name] for region in regions}
         every = [call for each in calls.values() for call in each]
         modules = {id(m): m for m in (self._defined[call.symbol] for call in every)}
@@ -120,7 +120,7 @@ def _whole_call(region: Function) -> KernelCall:
 
 
 def _can_share(call: KernelCall) -> bool:
-    """Whether what it says of sharing memory is about its arguments, and writes to no input."""
+    """Whether a call's `in_place` and `copies` name its own arguments, and write to no input."""
     pairs = [*call.in_place, *([call.copies] if call.copies else [])]
     if not all(i in range(len(call.arguments)) for pair in pairs for i in pair):
         return False

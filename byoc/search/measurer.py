@@ -23,7 +23,7 @@ from byoc.backend import Backend
 from byoc.cache import cache_folder
 from byoc.cache.disk import key_of
 from byoc.cache.provenance import UnknownProvenanceError, provenance
-from byoc.cache.regions import array_digest
+from byoc.generated import array_digest
 from byoc.placement.targets import TargetSet
 from byoc.search import timing, worker
 from byoc.search.settings import Search

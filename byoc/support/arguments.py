@@ -24,7 +24,7 @@ def of_type(name: str, value: T, kind: type | tuple[type, ...], expected: str) -
 
 
 def flag(name: str, value: bool) -> bool:
-    """Any word would count as true, "no" too."""
+    """Check that an argument is a bool. Any word would count as true, "no" too."""
     return of_type(name, value, bool, "True or False")
 
 
@@ -64,7 +64,7 @@ def _wrong(name: str, expected: str, value: object) -> OptionError:
 
 @contextmanager
 def writing(target: PathLike) -> Iterator[BinaryIO]:
-    """If that fails, what was at `path` stays."""
+    """Open a file that replaces `target` once it is whole. After a failure, the old one stays."""
     try:
         with replacing(path("the file to write", target)) as file:
             yield file

@@ -36,7 +36,7 @@ class CrashError(Exception):
 
 
 class Child(ABC, Generic[Request, Answer]):
-    """It is started by the first call, and again after it has ended."""
+    """A process that runs a function. The first call starts it, and again after it has ended."""
 
     _START_SECONDS = 0
 
@@ -46,7 +46,7 @@ class Child(ABC, Generic[Request, Answer]):
         self._connection: Connection | None = None
 
     def call(self, request: Request, timeout: float = LONGEST_WAIT) -> Answer:
-        """Raises `CrashError`, or `TimeoutError` if the function tells nothing for that long."""
+        """Run the function. Raises `CrashError`, or `TimeoutError` if it is silent that long."""
         self.news, timeout = None, min(timeout, LONGEST_WAIT)
         try:
             connection = self._send(request, timeout)
@@ -66,7 +66,7 @@ class Child(ABC, Generic[Request, Answer]):
             raise
 
     def stop(self) -> int:
-        """Returns the exit status, or a signal's number negated."""
+        """Kill the process, and return its exit status, or a signal's number negated."""
         if (connection := self._connection) is None:
             return 0
         self._connection = None
@@ -93,14 +93,14 @@ class Child(ABC, Generic[Request, Answer]):
 
     @abstractmethod
     def _start(self, ours: Connection, theirs: Connection, call: tuple[Any, float]) -> list[object]:
-        """Returns what the new process must still be sent."""
+        """Start the process, and return what it must still be sent."""
 
     @abstractmethod
     def _kill(self) -> int: ...
 
 
 class Forked(Child[Request, Answer]):
-    """It starts at once, and has all that this process has, such as backends that do not pickle.
+    """A forked child: it starts at once, and has even the backends that do not pickle.
 
     It inherits the request that it is forked for. Later ones are pickled, as answers are.
     """
@@ -158,6 +158,7 @@ def _serve(
     call: tuple[Any, float],
     idle_seconds: float | None,
 ) -> None:
+    """Answer requests in the child, until the parent leaves or it has been idle too long."""
     request, timeout = call
 
     def wind_up() -> None:

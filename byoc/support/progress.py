@@ -1,7 +1,7 @@
 """Where a build is: the context of log lines, and the progress of long loops."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -12,16 +12,22 @@ Listener = Callable[[str, int, int], None]
 
 _scopes: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("scopes", default=())
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_is_trial: ContextVar[bool] = ContextVar("is_trial", default=False)
 
 
 @contextmanager
-def scope(kind: str, name: str) -> Iterator[None]:
-    """Mark the work inside as that of a pass, a function or a region."""
-    token = _scopes.set((*_scopes.get(), (kind, name)))
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable this value for the length of a block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _scopes.reset(token)
+        variable.reset(token)
+
+
+def scope(kind: str, name: str) -> AbstractContextManager[None]:
+    """Mark the work inside as that of a pass, a function or a region."""
+    return setting(_scopes, (*_scopes.get(), (kind, name)))
 
 
 def current_scope() -> str:
@@ -29,13 +35,9 @@ def current_scope() -> str:
     return " ".join(f"{kind}={name}" for kind, name in _scopes.get())
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+def listening(listener: Listener) -> AbstractContextManager[None]:
+    """Send the progress of the work inside to `listener`."""
+    return setting(_listener, listener)
 
 
 def track(items: Collection[T], description: str) -> Iterator[T]:
@@ -47,17 +49,9 @@ def track(items: Collection[T], description: str) -> Iterator[T]:
     listener(description, len(items), len(items))
 
 
-_is_trial: ContextVar[bool] = ContextVar("is_trial", default=False)
-
-
-@contextmanager
-def trying() -> Iterator[None]:
+def trying() -> AbstractContextManager[None]:
     """Mark builds of which hundreds may fail, so that a failure leaves no files to look at."""
-    token = _is_trial.set(True)
-    try:
-        yield
-    finally:
-        _is_trial.reset(token)
+    return setting(_is_trial, True)
 
 
 def is_trial() -> bool:

@@ -28,14 +28,14 @@ class AotExecutor:
     def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
         self._program, self._kernels, self._steps = program, kernels, steps_of(program)
         self._workspace = Workspace(program, kernels.devices, constants)
-        self._workspace.reserve(placement := stored_layout(program))
+        self._workspace.reserve(layout := stored_layout(program))
         self._positions = program.positions(Input) + program.positions(Output)
         self._allocators = [self._workspace.allocator(HOST, o.type) for o in program.outputs]
         memories = memories_of(program)
         self._function = _entry_of(kernels, arity=2 + len(memories))
         self._contexts = {device: kernels.context(device) for device in (HOST, *program.devices)}
         self._python = _Callbacks(
-            StepMaker(program, kernels, self._workspace, placement, SizeResolver({}))
+            StepMaker(program, kernels, self._workspace, layout, SizeResolver({}))
         )
         self._locks = _locks_of_native_code(kernels)
         self._table = (ctypes.c_void_p * (2 * len(self._steps)))()
@@ -81,7 +81,7 @@ class AotExecutor:
         return self._python.address_for(step), 0
 
     def _address(self, memory: Memory) -> int:
-        """That of an input or an output is filled in by each run."""
+        """The address of an arena or a constant. Each run fills in the inputs' and the outputs'."""
         if isinstance(memory, str):
             return pointer_to(self._workspace.arena(memory))
         buffer = self._program.buffers[memory]
@@ -119,8 +119,11 @@ class _Callbacks:
 def _statuses(
     step: Step, bound: BoundStep, registers: Registers, errors: dict[Step, BaseException]
 ) -> Iterator[int]:
-    """A generator, since it resumes inside its `try`. A function would meet a pending Ctrl-C on
-    entry, outside of any, and ctypes would drop that and return a status at random."""
+    """Run a step each time that it is resumed, and yield its status.
+
+    A generator resumes inside its `try`. A function would meet a pending Ctrl-C on entry, outside
+    of any, and ctypes would drop that and return a status at random.
+    """
     try:
         while True:
             yield 0
@@ -140,7 +143,7 @@ def _entry_of(kernels: Kernels, arity: int) -> "ctypes._CFunctionType":
 
 
 def _locks_of_native_code(kernels: Kernels) -> "Sequence[threading.Lock]":
-    """A run holds these throughout. A runtime that has Python kernels too is locked by the call."""
+    """The locks that a run holds throughout. A runtime with Python kernels is locked per call."""
     loaded = kernels.by_symbol.values()
     in_python = {each.lock for each in loaded if not isinstance(each.kernel, NativeKernel)}
     return [

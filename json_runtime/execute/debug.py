@@ -64,7 +64,8 @@ class _Recording:
 class DebugExecutor(VmExecutor):
     def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
         self._program, self._devices, self._recording = program, kernels.devices, _Recording()
-        super().__init__(program, kernels, constants)
+        stepper = _Stepper(program, kernels, constants, self._recording)
+        super().__init__(program, kernels, constants, stepper)
 
     def trace(self, inputs: list[Array]) -> Trace:
         recording = self._recording
@@ -78,7 +79,7 @@ class DebugExecutor(VmExecutor):
             recording.is_on, recording.tensors, recording.calls = False, {}, []
 
     def _named(self, tensors: Mapping[int, Memory]) -> Iterator[tuple[str, Array]]:
-        """Each once, though it may have been copied to other devices."""
+        """Copy out the tensors by name, each once, though it may be on several devices."""
         buffers = cast(Sequence[Input | Output | Register], self._program.buffers)
         latest = {buffers[i].name: (buffers[i].device, memory) for i, memory in tensors.items()}
         for name, (device, memory) in latest.items():
@@ -90,11 +91,6 @@ class DebugExecutor(VmExecutor):
             elif name:
                 yield name, np.array(memory)
 
-    def _translator(
-        self, program: Program, kernels: Kernels, constants: Mapping[str, Array]
-    ) -> Translator:
-        return _Stepper(program, kernels, constants, self._recording)
-
 
 class _Stepper(Translator):
     def __init__(
@@ -104,7 +100,7 @@ class _Stepper(Translator):
         self._recording = into
 
     def _parts(self, instructions: Sequence[Instruction]) -> Iterable[list[Straight] | Control]:
-        """A device's region stays whole, so that its memory is ready before it is opened."""
+        """Split into single instructions. A device's region stays whole, to be allocated first."""
         part: list[Straight] = []
         for instruction in instructions:
             if isinstance(instruction, Control):

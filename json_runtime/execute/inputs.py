@@ -24,7 +24,8 @@ class InputBinder:
     def __init__(self, inputs: Sequence[Input], constants: Mapping[str, Array]) -> None:
         self._types = {spec.name: spec.type for spec in inputs}
         self._defaults = {s.name: constants[s.default] for s in inputs if s.default is not None}
-        self._randomness = Randomness(self._defaults)
+        sources = {ENTROPY: lambda: secrets.randbits(64), RUN_NUMBER: itertools.count().__next__}
+        self._random = {name: draw for name, draw in sources.items() if name in self._defaults}
         self._dtypes = [(name, type_.dtype.numpy) for name, type_ in self._types.items()]
         self._accepted = {name: type_.shape for name, type_ in self._types.items()}
         """A shape of each input that needs no second look: the last that was right."""
@@ -58,11 +59,12 @@ class InputBinder:
         ]
         if faults:
             raise InputError("; ".join(faults))
-        return {**self._defaults, **self._randomness.for_next_run(), **feeds}
+        drawn = {name: np.array(draw(), np.uint64) for name, draw in self._random.items()}
+        return {**self._defaults, **drawn, **feeds}
 
 
 def checked_replacements(artifact: Artifact, constants: Mapping[str, Any]) -> dict[str, Array]:
-    """The arrays for `load(constants=...)`, if a rebuild with them would give the same code."""
+    """Check the arrays of `load(constants=...)`: a rebuild with them must give the same code."""
     if not isinstance(constants, Mapping):
         raise OptionError(
             f"constants are passed as a dict by name, not as {type(constants).__name__}"
@@ -96,7 +98,7 @@ def _conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: st
 
 
 def _fits(shape: Shape, declared: Shape) -> bool:
-    """Whether the symbolic sizes agree with each other is for the executor to say."""
+    """Whether the rank and the fixed sizes agree. The executor checks the symbolic ones."""
     fixed = ((axis, size) for axis, size in enumerate(declared) if isinstance(size, int))
     return len(shape) == len(declared) and all(shape[axis] == size for axis, size in fixed)
 
@@ -123,12 +125,3 @@ def _from_plain(value: Any, dtype: np.dtype[Any]) -> Array:
 
 def _suggestion(name: object, known: Collection[str]) -> str:
     return f". {hint}" if (hint := did_you_mean(nearest(name, known))) else ""
-
-
-class Randomness:
-    def __init__(self, optional_inputs: Collection[str]) -> None:
-        sources = {ENTROPY: lambda: secrets.randbits(64), RUN_NUMBER: itertools.count().__next__}
-        self._sources = {name: draw for name, draw in sources.items() if name in optional_inputs}
-
-    def for_next_run(self) -> dict[str, Array]:
-        return {name: np.array(draw(), np.uint64) for name, draw in self._sources.items()}

@@ -15,8 +15,8 @@ from core_ir.errors import ArtifactError, OptionError, RunError
 from core_ir.types import Array
 from json_runtime.execute.aot import AotExecutor
 from json_runtime.execute.debug import DebugExecutor, Trace
-from json_runtime.execute.graph import GraphExecutor
 from json_runtime.execute.inputs import InputBinder, checked_replacements
+from json_runtime.execute.steps import GraphExecutor
 from json_runtime.execute.vm import VmExecutor
 from json_runtime.format.artifact import Artifact, read_artifact
 from json_runtime.format.program import If, Program
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class Executor(Protocol):
-    """What an executor makes: a workspace and a way to run on it. It serves one run at a time."""
+    """A workspace and a way to run a Program on it. It serves one run at a time."""
 
     def run(self, inputs: list[Array]) -> list[Array]: ...
 
@@ -51,11 +51,11 @@ def load(
     constants: Mapping[str, Any] | None = None,
     devices: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Model:
-    """Bring an artifact to life. It holds machine code, so trust it as you would a library.
+    """Load an artifact, ready to run. It holds machine code, so trust it as you would a library.
 
-    `threads` defaults to the cores that this process may use. `constants` replaces weights by
-    name, and is refused for one that the build folded or repacked. `devices` has options for each
-    device, by name.
+    `threads` defaults to the cores that this process may use. `constants` replaces weights by name,
+    and is refused for one that the build folded or repacked. `devices` has options for each device,
+    by name.
     """
     if not isinstance(source, str | os.PathLike | Artifact):
         raise OptionError(f"load takes a path or an artifact, not {type(source).__name__}")

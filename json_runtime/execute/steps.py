@@ -1,19 +1,29 @@
-"""A basic block, bound to its sizes and memory, as steps that have nothing left to work out."""
+"""Binding a basic block to its sizes and memory, as steps. The graph executor does it at load."""
 
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 from core_ir.errors import ByocError, RunError
-from core_ir.types import HOST
+from core_ir.types import HOST, Array
 from json_runtime import native
 from json_runtime.device import pointer_to
-from json_runtime.format.program import Call, Check, Close, Copy, Open, Program, Straight
+from json_runtime.format.program import (
+    Call,
+    Check,
+    Close,
+    Copy,
+    Input,
+    Open,
+    Output,
+    Program,
+    Straight,
+)
 from json_runtime.format.records import described
 from json_runtime.format.sizes import SizeResolver
-from json_runtime.memory.planner import ArenaLayout
+from json_runtime.memory.planner import ArenaLayout, stored_layout
 from json_runtime.memory.workspace import Binding, Passed, Registers, Workspace
 from json_runtime.module import PythonKernel, RuntimeModule
 from json_runtime.plugin.kernels import Kernels
@@ -21,19 +31,36 @@ from json_runtime.plugin.kernels import Kernels
 Step: TypeAlias = Callable[[Registers], None]
 
 
+class GraphExecutor:
+    def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
+        self._workspace = Workspace(program, kernels.devices, constants)
+        self._workspace.reserve(layout := stored_layout(program))
+        self._positions = program.positions(Input) + program.positions(Output)
+        self._allocators = [self._workspace.allocator(HOST, o.type) for o in program.outputs]
+        maker = StepMaker(program, kernels, self._workspace, layout, SizeResolver({}))
+        self._steps = list(maker.steps(cast(Sequence[Straight], program.instructions)))
+
+    def run(self, inputs: list[Array]) -> list[Array]:
+        outputs = cast(list[Array], [allocate() for allocate in self._allocators])
+        registers = dict(zip(self._positions, inputs + outputs))  # noqa: B905 - strict is slower
+        for step in self._steps:
+            step(registers)
+        return outputs
+
+
 class StepMaker:
-    """For one basic block, at one set of sizes."""
+    """Makes the steps of one basic block, at one set of sizes."""
 
     def __init__(
         self,
         program: Program,
         kernels: Kernels,
         workspace: Workspace,
-        placement: ArenaLayout,
+        layout: ArenaLayout,
         sizes: SizeResolver,
     ) -> None:
         self._program, self._kernels, self._sizes = program, kernels, sizes
-        self._workspace, self._placement = workspace, placement
+        self._workspace, self._layout = workspace, layout
 
     def steps(self, basic_block: Sequence[Straight]) -> Iterator[Step]:
         actions = [each for each in basic_block if not isinstance(each, Check)]
@@ -52,7 +79,7 @@ class StepMaker:
 
     def _native_step(self, calls: Sequence[Call]) -> Step:
         positions = (position for call in calls for position in call.buffers)
-        arguments = [self._workspace.address(position, self._placement) for position in positions]
+        arguments = [self._workspace.address(position, self._layout) for position in positions]
         dims = [self._sizes.value(dim) for call in calls for dim in call.dims]
         return _NativeCalls(calls, self._kernels, arguments, dims).run
 
@@ -62,7 +89,7 @@ class StepMaker:
             hook = device.open if isinstance(instruction, Open) else device.close
             return lambda _: hook()
         bindings = [
-            self._workspace.bind(position, self._placement, self._sizes)
+            self._workspace.bind(position, self._layout, self._sizes)
             for position in instruction.buffers
         ]
         if isinstance(instruction, Call):

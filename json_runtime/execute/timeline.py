@@ -48,14 +48,15 @@ def timed(
     with ExitStack() as cleanup:
         devices = start_devices(artifact, device_options, constants, cleanup)
         kernels = Kernels(artifact, constants, devices, threads, cleanup)
-        executor = _TimedExecutor(artifact.program, kernels, constants)
+        timer = _Timer(artifact.program, kernels, constants)
+        executor = VmExecutor(artifact.program, kernels, constants, timer)
 
         def run(feeds: Mapping[str, Any]) -> list[TimedStep]:
-            executor.spans.clear()
+            timer.spans.clear()
             _activated(
-                list(devices.values()), partial(executor.run, bind_inputs(feeds)), executor.spans
+                list(devices.values()), partial(executor.run, bind_inputs(feeds)), timer.spans
             )
-            return executor.spans.copy()
+            return timer.spans.copy()
 
         yield run
 
@@ -78,27 +79,10 @@ def _activated(
     spans.append(TimedStep(DeviceHook(first.name, "deactivate"), done, perf_counter(), {}))
 
 
-class _TimedExecutor(VmExecutor):
-    def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
-        self.spans: list[TimedStep] = []
-        super().__init__(program, kernels, constants)
-
-    def _translator(
-        self, program: Program, kernels: Kernels, constants: Mapping[str, Array]
-    ) -> Translator:
-        return _Timer(program, kernels, constants, self.spans)
-
-
 class _Timer(Translator):
-    def __init__(
-        self,
-        program: Program,
-        kernels: Kernels,
-        constants: Mapping[str, Array],
-        into: list[TimedStep],
-    ) -> None:
+    def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
         super().__init__(program, kernels, constants)
-        self._spans = into
+        self.spans: list[TimedStep] = []
         self._positions = {id(each): i for i, each in enumerate(walk(program.instructions))}
         self._sizes: Sizes = {}
 
@@ -123,12 +107,12 @@ class _Timer(Translator):
             step(registers)
             if device:
                 device.call("synchronise")
-            self._spans.append(TimedStep(position, start, perf_counter(), self._sizes))
+            self.spans.append(TimedStep(position, start, perf_counter(), self._sizes))
 
         return timed_step
 
     def _busy_device(self, instruction: Straight) -> LoadedDevice | None:
-        """The one that may still be at work when the instruction returns."""
+        """The device that may still be at work when the instruction returns."""
         match instruction:
             case Call():
                 where = self._kernels.by_symbol[instruction.symbol].module.device

@@ -26,7 +26,7 @@ Memory: TypeAlias = int | str
 
 
 def steps_of(program: Program) -> list[Step]:
-    """All that the function calls. It makes copies within the host by itself."""
+    """List the instructions that the function calls out for. It copies within the host itself."""
     steps: list[Step] = [
         each
         for each in walk(program.instructions)

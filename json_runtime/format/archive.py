@@ -70,6 +70,7 @@ def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
 
 
 def _seal(file: BinaryIO) -> None:
+    """Write the checksum of all that comes before it into the file's last bytes."""
     end = file.seek(-_SEAL_BYTES, os.SEEK_END)
     file.seek(0)
     checksum = 0

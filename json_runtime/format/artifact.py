@@ -49,7 +49,7 @@ class MemoryUsage(Record, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
-    """All that `load` needs."""
+    """A compiled model: all that `load` needs."""
 
     executor: str
     program: Program = field(repr=False)
@@ -170,7 +170,7 @@ def _verify(artifact: Artifact) -> None:
 
 
 def _verify_totals(artifact: Artifact) -> None:
-    """Machine code does not tell how much it reads and writes, but the manifest has the sums."""
+    """Check the program against the manifest's sums, since machine code cannot be checked."""
     program, stated = artifact.program, artifact.functions.get(_MAIN, {})
     io_bytes = to_size(sum(port.type.nbytes for port in (*program.inputs, *program.outputs)))
     if HOST not in stated or stated[HOST].io_bytes != io_bytes:

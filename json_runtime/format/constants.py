@@ -56,10 +56,10 @@ class ConstantStore:
         return sum(blob.nbytes for blob in self.blobs)
 
     def bind(self, replacements: Mapping[str, Array]) -> dict[str, Array]:
-        """Every constant as runtimes get it: read-only, dense and aligned.
+        """Get every constant as runtimes want it: read-only, dense and aligned.
 
-        A blob is copied only if it is not so already. A replacement always is, since its owner
-        may change it later.
+        A blob is copied only if it is not so already. A replacement always is, since its owner may
+        change it later.
         """
         kept = {name: e.blob for name, e in self.entries.items() if name not in replacements}
         blobs = {position: self.blobs[position] for position in kept.values()}

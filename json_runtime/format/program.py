@@ -19,26 +19,33 @@ from core_ir.types import HOST, Origin
 from json_runtime.format.records import Natural, Record, Tensor
 from json_runtime.system.allocation import ALIGNMENT
 
+# A model with random ops gains these inputs. A run that leaves them out gets new values.
+ENTROPY = "byoc.entropy"
+"""A uint64 scalar, which the ops that have no seed draw from."""
+RUN_NUMBER = "byoc.run"
+"""A uint64 scalar that counts the runs since the load, for the ops that have a seed."""
+RANDOM_INPUTS = (ENTROPY, RUN_NUMBER)
+
 
 class _Buffer(Tensor, frozen=True, tag_field="kind", kw_only=True):
     device: str = HOST
 
 
 class Input(_Buffer, frozen=True, tag="input"):
-    """The caller's memory. `default` names the constant that stands in if it is not fed."""
+    """An input, in the caller's memory. `default` names the constant used if it is not fed."""
 
     name: str
     default: str | None = None
 
 
 class Output(_Buffer, frozen=True, tag="output"):
-    """Fresh memory for each run, which the caller then owns."""
+    """An output: fresh memory for each run, which the caller then owns."""
 
     name: str
 
 
 class Constant(_Buffer, frozen=True, tag="constant"):
-    """On a device, it is uploaded at load."""
+    """A named constant. On a device, it is uploaded at load."""
 
     name: str
 
@@ -116,7 +123,7 @@ class Body(Record, frozen=True):
 
 
 class _Control(_Instruction, frozen=True):
-    """Its operands, outputs, bodies and `binds` mean what they do in the graph IR's node."""
+    """A control instruction. Its fields mean what they do in the graph IR's node."""
 
     operands: tuple[Natural, ...]
     outputs: tuple[Natural, ...] = ()
@@ -168,12 +175,12 @@ class Program(Record, frozen=True):
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        """In the order in which a run returns them."""
+        """The outputs, in the order in which a run returns them."""
         return tuple(buffer for buffer in self.buffers if isinstance(buffer, Output))
 
     @property
     def devices(self) -> tuple[str, ...]:
-        """All but the host."""
+        """The devices that hold a buffer, the host apart."""
         return tuple(dict.fromkeys(b.device for b in self.buffers if b.device != HOST))
 
     def positions(self, kind: type[Buffer]) -> list[int]:
@@ -186,14 +193,14 @@ class Program(Record, frozen=True):
 
 
 def buffers_of(instruction: Instruction) -> tuple[int, ...]:
-    """Those that it reads or writes, its bodies apart."""
+    """The buffers that an instruction reads or writes, its bodies apart."""
     if isinstance(instruction, Control):
         return (*instruction.operands, *instruction.outputs)
     return instruction.buffers if isinstance(instruction, Call | Copy) else ()
 
 
 def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
-    """Those that it needs the values of, its bodies apart."""
+    """The sizes whose values an instruction needs, its bodies apart."""
     for position in buffers_of(instruction):
         yield from program.buffers[position].shape
     if isinstance(instruction, Call):
@@ -203,7 +210,7 @@ def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
 
 
 def basic_blocks(instructions: Sequence[Instruction]) -> Iterator[list[Straight] | Control]:
-    """The basic blocks, and the control between them."""
+    """Split instructions into basic blocks, and the control between them."""
     for is_control, group in groupby(instructions, lambda each: isinstance(each, Control)):
         if is_control:
             yield from cast(Iterator[Control], group)
@@ -218,10 +225,3 @@ def walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
         yield (instruction := pending.pop())
         if isinstance(instruction, Control):
             pending += [each for body in instruction.bodies for each in body.instructions][::-1]
-
-
-ENTROPY = "byoc.entropy"
-"""A uint64 scalar, which the ops that have no seed draw from."""
-RUN_NUMBER = "byoc.run"
-"""A uint64 scalar that counts the runs since the load, for the ops that have a seed."""
-RANDOM_INPUTS = (ENTROPY, RUN_NUMBER)

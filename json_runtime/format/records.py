@@ -36,7 +36,7 @@ class Tensor(Record, frozen=True):
 
 
 def described(origins: Sequence[Origin], otherwise: str) -> str:
-    """Some nodes as a message names them."""
+    """Name the first few ONNX nodes for a message, or say `otherwise` if there are none."""
     shown = ", ".join(map(str, origins[:_ORIGINS_SHOWN])) or otherwise
     hidden = len(origins) - _ORIGINS_SHOWN
     return f"{shown} and {hidden} more" if hidden > 0 else shown
@@ -63,7 +63,7 @@ def _extent(size: int | str) -> Dim:
 
 
 def tensor_fields(type_: TensorType) -> tuple[DType, tuple[Size, ...]]:
-    """The first arguments of any kind of `Tensor`."""
+    """A type's dtype and shape, as the first arguments of any kind of `Tensor`."""
     return type_.dtype, tuple(map(to_size, type_.shape))
 
 

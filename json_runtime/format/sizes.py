@@ -26,7 +26,7 @@ def symbols_in(sizes: Iterable[int | str]) -> tuple[Symbol, ...]:
 
 
 def sizes_of_inputs(inputs: Sequence[Input], shapes: Sequence[tuple[int, ...]]) -> Sizes:
-    """The shapes have the right ranks. Extents that should be equal and are not are refused."""
+    """Read the symbolic sizes off input shapes of the right ranks, and refuse any that disagree."""
     extents = [
         (f"axis {axis} of the input {spec.name!r}", size, extent)
         for spec, shape in zip(inputs, shapes, strict=True)
@@ -103,4 +103,5 @@ class SizeResolver:
         raise self._refusal(f"{node} needs {needed}, but {found}{hint}")
 
     def _of(self, *sizes: int | str) -> str:
+        """Say what values the symbols in these sizes have, for a message."""
         return " and ".join(f"{s.text} is {self._sizes[s]}" for s in symbols_in(sizes))

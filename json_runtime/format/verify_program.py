@@ -33,11 +33,13 @@ from json_runtime.format.sizes import symbols_in
 from json_runtime.system.allocation import MAX_ALIGNMENT
 
 _BODY_COUNTS = {BindSizes: 0, If: 2, While: 1}
+Faults = Iterator[str]
 
 
 def verify_program(
     program: Program, arities: Mapping[str, int], constants: Mapping[str, TensorType]
 ) -> None:
+    """Raise an `ArtifactError` at the first fault, given the kernels' arities and the constants."""
     for position, buffer in enumerate(program.buffers):
         fault = _buffer_fault(program, buffer, constants)
         if fault := fault or (_static_fault(program, buffer) if program.is_static else None):
@@ -46,7 +48,7 @@ def verify_program(
     for position, instruction in enumerate(walk(program.instructions)):
         if fault := _instruction_fault(program, instruction, arities, devices):
             raise ArtifactError(f"instruction {position} of the program {fault}")
-    for fault in () if program.is_static else flow_faults(program):
+    for fault in () if program.is_static else _dataflow_faults(program):
         raise ArtifactError(f"the program {fault}")
 
 
@@ -112,11 +114,8 @@ def _copy_fault(source: Buffer, target: Buffer) -> str | None:
     return None if HOST in (source.device, target.device) else "copies between two devices"
 
 
-Faults = Iterator[str]
-
-
-def flow_faults(program: Program) -> Faults:
-    """All of its instructions name buffers that exist, and have the right number of bodies."""
+def _dataflow_faults(program: Program) -> Faults:
+    """Find buffers and sizes used before they are defined, once `_instruction_fault` has passed."""
     inputs, outputs = (tuple(program.positions(kind)) for kind in (Input, Output))
     given = set(symbols_in(_extents(program, inputs)))
     pending = [(Body(inputs, program.instructions, outputs), given)]
@@ -154,6 +153,7 @@ def _size_faults(sizes: Iterable[int | str], known: set[Symbol]) -> Faults:
 def _handing_faults(
     program: Program, positions: Sequence[int], written: set[int], known: set[Symbol]
 ) -> Faults:
+    """Find the faults of buffers that are passed to control flow, or returned from a body."""
     for position in positions:
         buffer = program.buffers[position]
         if not isinstance(buffer, Input | Output | Register | Constant):

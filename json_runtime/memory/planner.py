@@ -21,6 +21,7 @@ _PROMOTION = 1.3
 _MAX_ROUNDS = 64
 _MAX_PLACEMENTS = 60_000
 """Over all rounds but the first, so that a huge program costs little more than one round."""
+_PRECEDENTS = 4
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,21 @@ class MemoryPlan:
 
 
 def lifetimes(steps: Iterable[Iterable[T]]) -> dict[T, tuple[int, int]]:
-    """For each thing that the steps use, the first and the last that does."""
+    """Liveness analysis: for each thing that the steps use, the first and the last that does."""
     spans: dict[T, tuple[int, int]] = {}
     for step, things in enumerate(steps):
         for thing in things:
             spans[thing] = (spans[thing][0] if thing in spans else step, step)
     return spans
+
+
+def peak_bytes(blocks: Sequence[Block]) -> int:
+    """The largest sum of bytes alive at once, which no plan can beat."""
+    changes = [0] * (_step_count(blocks) + 1)
+    for block in blocks:
+        changes[block.first] += block.padded_bytes
+        changes[block.last + 1] -= block.padded_bytes
+    return max(accumulate(changes))
 
 
 def plan_memory(blocks: Sequence[Block]) -> MemoryPlan:
@@ -79,13 +89,59 @@ def restack(blocks: Sequence[Block], like: MemoryPlan) -> MemoryPlan:
     return MemoryPlan(tuple(offsets), max(heights, default=0))
 
 
-def peak_bytes(blocks: Sequence[Block]) -> int:
-    """The largest sum of bytes alive at once, which no plan can beat."""
-    changes = [0] * (_step_count(blocks) + 1)
-    for block in blocks:
-        changes[block.first] += block.padded_bytes
-        changes[block.last + 1] -= block.padded_bytes
-    return max(accumulate(changes))
+@dataclass(frozen=True)
+class ArenaLayout:
+    offsets: Mapping[int, int]
+    """By the buffer's position."""
+    arenas: Mapping[str, int]
+    """The bytes that each device needs."""
+
+
+class ArenaPlanner:
+    """Plans the scratch buffers of one basic block. Each is live for as long as any view of it."""
+
+    def __init__(self, program: Program, basic_block: Sequence[Straight]) -> None:
+        self._scratch: dict[str, dict[int, tuple[Scratch, tuple[int, int]]]] = {}
+        spans = lifetimes(map(program.root, buffers_of(instruction)) for instruction in basic_block)
+        for position, span in spans.items():
+            if isinstance(buffer := program.buffers[position], Scratch):
+                self._scratch.setdefault(buffer.device, {})[position] = buffer, span
+        self._precedents: dict[str, deque[tuple[MemoryPlan, int]]] = defaultdict(
+            lambda: deque(maxlen=_PRECEDENTS)
+        )
+        """The latest plans that were searched for, each with its lower bound."""
+
+    def blocks(self, device: str, sizes: SizeResolver) -> list[Block]:
+        return [
+            Block(sizes.nbytes(buffer), buffer.alignment, *span)
+            for buffer, span in self._scratch.get(device, {}).values()
+        ]
+
+    def place(self, sizes: SizeResolver) -> ArenaLayout:
+        offsets: dict[int, int] = {}
+        arenas = {}
+        for device, positions in self._scratch.items():
+            plan = self._plan(device, self.blocks(device, sizes))
+            offsets.update(zip(positions, plan.offsets, strict=True))
+            arenas[device] = plan.nbytes
+        return ArenaLayout(offsets, arenas)
+
+    def _plan(self, device: str, blocks: Sequence[Block]) -> MemoryPlan:
+        """Reuse an earlier plan's order if it comes as near to the lower bound, or else search."""
+        bound = peak_bytes(blocks)
+        for precedent, its_bound in self._precedents[device]:
+            if (plan := restack(blocks, precedent)).nbytes * its_bound <= precedent.nbytes * bound:
+                return plan
+        plan = plan_memory(blocks)
+        if bound:
+            self._precedents[device].appendleft((plan, bound))
+        return plan
+
+
+def stored_layout(program: Program) -> ArenaLayout:
+    """The offsets and arenas that link stored in a static program."""
+    offsets = {i: b.offset for i, b in enumerate(program.buffers) if isinstance(b, Scratch)}
+    return ArenaLayout(offsets, program.arenas)
 
 
 def _step_count(blocks: Sequence[Block]) -> int:
@@ -152,61 +208,3 @@ def _add_range(edges: list[int], start: int, end: int) -> None:
     left, right = bisect_left(edges, start), bisect_right(edges, end)
     # At an odd position, the new edge lies inside a range that is already there.
     edges[left:right] = [start, end][left % 2 : 2 - right % 2]
-
-
-_PRECEDENTS = 4
-
-
-@dataclass(frozen=True)
-class ArenaLayout:
-    offsets: Mapping[int, int]
-    """By the buffer's position."""
-    arenas: Mapping[str, int]
-    """The bytes that each device needs."""
-
-
-class ArenaPlanner:
-    """For one basic block. A scratch buffer is alive for as long as any view of it is."""
-
-    def __init__(self, program: Program, basic_block: Sequence[Straight]) -> None:
-        self._scratch: dict[str, dict[int, tuple[Scratch, tuple[int, int]]]] = {}
-        spans = lifetimes(map(program.root, buffers_of(instruction)) for instruction in basic_block)
-        for position, span in spans.items():
-            if isinstance(buffer := program.buffers[position], Scratch):
-                self._scratch.setdefault(buffer.device, {})[position] = buffer, span
-        self._precedents: dict[str, deque[tuple[MemoryPlan, int]]] = defaultdict(
-            lambda: deque(maxlen=_PRECEDENTS)
-        )
-        """The latest plans that were searched for, each with its lower bound."""
-
-    def blocks(self, device: str, sizes: SizeResolver) -> list[Block]:
-        return [
-            Block(sizes.nbytes(buffer), buffer.alignment, *span)
-            for buffer, span in self._scratch.get(device, {}).values()
-        ]
-
-    def place(self, sizes: SizeResolver) -> ArenaLayout:
-        offsets: dict[int, int] = {}
-        arenas = {}
-        for device, positions in self._scratch.items():
-            plan = self._plan(device, self.blocks(device, sizes))
-            offsets.update(zip(positions, plan.offsets, strict=True))
-            arenas[device] = plan.nbytes
-        return ArenaLayout(offsets, arenas)
-
-    def _plan(self, device: str, blocks: Sequence[Block]) -> MemoryPlan:
-        """Follow a precedent if that comes as near to the lower bound as the precedent did."""
-        bound = peak_bytes(blocks)
-        for precedent, its_bound in self._precedents[device]:
-            if (plan := restack(blocks, precedent)).nbytes * its_bound <= precedent.nbytes * bound:
-                return plan
-        plan = plan_memory(blocks)
-        if bound:
-            self._precedents[device].appendleft((plan, bound))
-        return plan
-
-
-def stored_layout(program: Program) -> ArenaLayout:
-    """That of a static program."""
-    offsets = {i: b.offset for i, b in enumerate(program.buffers) if isinstance(b, Scratch)}
-    return ArenaLayout(offsets, program.arenas)

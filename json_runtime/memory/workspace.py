@@ -43,25 +43,25 @@ class Workspace:
         self._arenas: dict[str, Memory] = {}
         self._constant_addresses: dict[int, int] = {}
 
-    def fits(self, placement: ArenaLayout) -> bool:
-        return not any(self._is_short(*need) for need in placement.arenas.items())
+    def fits(self, layout: ArenaLayout) -> bool:
+        return not any(self._is_short(*need) for need in layout.arenas.items())
 
-    def reserve(self, placement: ArenaLayout) -> None:
+    def reserve(self, layout: ArenaLayout) -> None:
         """Replace the arenas that are too small. What was bound to them must not run again."""
-        for device, nbytes in placement.arenas.items():
+        for device, nbytes in layout.arenas.items():
             if self._is_short(device, nbytes):
                 self._arenas[device] = self._larger(device, nbytes)
 
-    def bind(self, position: int, placement: ArenaLayout, sizes: SizeResolver) -> Binding:
+    def bind(self, position: int, layout: ArenaLayout, sizes: SizeResolver) -> Binding:
         buffer = self._program.buffers[position]
         match buffer:
             case Constant():
                 return self.constant(buffer)
             case Scratch():
                 arena = self._arenas[buffer.device]
-                return viewed(arena, sizes.type(buffer), placement.offsets[position])
+                return viewed(arena, sizes.type(buffer), layout.offsets[position])
             case View():
-                base, type_ = self.bind(buffer.base, placement, sizes), sizes.type(buffer)
+                base, type_ = self.bind(buffer.base, layout, sizes), sizes.type(buffer)
                 return (
                     Passed(buffer.base, type_) if isinstance(base, Passed) else viewed(base, type_)
                 )
@@ -70,13 +70,13 @@ class Workspace:
     def arena(self, device: str) -> Memory:
         return self._arenas[device]
 
-    def address(self, position: int, placement: ArenaLayout) -> int | Passed:
-        """All that a native kernel needs of `bind`, which takes far longer."""
+    def address(self, position: int, layout: ArenaLayout) -> int | Passed:
+        """Find a buffer's address, all that a native kernel needs. `bind` is far slower."""
         if position in self._constant_addresses:
             return self._constant_addresses[position]
         root = self._program.root(position)
         if isinstance(buffer := self._program.buffers[root], Scratch):
-            return pointer_to(self._arenas[buffer.device]) + placement.offsets[root]
+            return pointer_to(self._arenas[buffer.device]) + layout.offsets[root]
         if isinstance(buffer, Constant):
             return self._constant_addresses.setdefault(position, pointer_to(self.constant(buffer)))
         return Passed(root)
@@ -86,7 +86,7 @@ class Workspace:
         return array if buffer.device == HOST else self._devices[buffer.device].constant(array)
 
     def allocator(self, device: str, type_: TensorType) -> Callable[[], Memory]:
-        """Each call of it gives a new tensor, outside the arenas."""
+        """Make a function that allocates a new tensor at each call, outside the arenas."""
         if device == HOST:
             return partial(_new_array, type_.shape, type_.dtype.numpy)
         borrow, nbytes = self._devices[device].borrow, cast(int, type_.nbytes)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class LoadedDevice:
-    """Names its device in every failure, and knows what has to be undone."""
+    """A started device. It is named in every failure, and tracks what has to be undone."""
 
     def __init__(self, name: str, device: Device) -> None:
         self.name, self.device = name, device
@@ -32,7 +32,7 @@ class LoadedDevice:
         after_fork(self, LoadedDevice._note_fork)
 
     def _note_fork(self) -> None:
-        """The run that has the device goes on in the parent alone."""
+        """In a forked child, give the device up if a run has it: that goes on in the parent."""
         if self._is_busy:
             self._is_lost, self._is_active, self._is_open = True, False, False
 
@@ -72,7 +72,7 @@ class LoadedDevice:
             self._is_busy = False
 
     def allocate(self, nbytes: int) -> DeviceTensor:
-        """Bytes that last until `free` or `release`."""
+        """Allocate bytes that last until `free` or `release`."""
         address = self.call("allocate", nbytes) if nbytes else 0
         if nbytes:
             self._allocated[address] = None
@@ -85,14 +85,14 @@ class LoadedDevice:
             self.call("free", memory.address)
 
     def borrow(self, nbytes: int) -> DeviceTensor:
-        """Bytes that are lent again once the last view of them has died."""
+        """Take bytes from a pool, to which they return once the last view of them has died."""
         capacity = nbytes and 1 << (nbytes - 1).bit_length()
         spare = self._spare[capacity]
         address = spare.pop() if spare else self.allocate(capacity).address
         return DeviceTensor(address, DType.UINT8.numpy, (nbytes,), nbytes, _Loan(spare, address))
 
     def constant(self, array: Array) -> DeviceTensor:
-        """Its copy of a constant. Names that share their bytes on the host share them here."""
+        """Get a constant, uploading it once. Names that share bytes on the host share them here."""
         key = address_of(array), array.nbytes
         if key not in self._constants:
             self._constants[key] = self.allocate(array.nbytes)
@@ -129,7 +129,7 @@ class _Loan:
 def start_devices(
     artifact: Artifact, options: object, constants: Mapping[str, Array], cleanup: ExitStack
 ) -> dict[str, LoadedDevice]:
-    """The program's devices, with their constants uploaded. Unwinding `cleanup` releases them."""
+    """Start the program's devices and upload constants. Unwinding `cleanup` releases them."""
     names = artifact.program.devices
     if not isinstance(options, Mapping):
         raise OptionError(f"devices must map the names of devices to options, not be {options!r}")
@@ -150,7 +150,7 @@ def start_devices(
 
 
 def run_activated(devices: Mapping[str, LoadedDevice], job: Callable[[], T]) -> T:
-    """Do one run. All that was switched on is switched off, and the first error is raised."""
+    """Run `job` with the devices activated. Then deactivate all, and raise the first error."""
     with holding_interrupts():
         try:
             for device in devices.values():

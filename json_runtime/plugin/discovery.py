@@ -15,7 +15,7 @@ from json_runtime.module import Runtime
 T = TypeVar("T")
 
 
-class _Catalogue(Generic[T]):
+class _Registry(Generic[T]):
     """The subclasses of `base`, which packages list in the entry-point group `byoc.<kind>s`."""
 
     def __init__(self, kind: str, base: type) -> None:
@@ -39,7 +39,7 @@ class _Catalogue(Generic[T]):
             self.registered = before
 
     def find(self, name: str, package: str | None) -> type[T]:
-        """If it is missing, the error says to install `package`."""
+        """Find a class by name. If it is missing, the error says to install `package`."""
         if name in self.registered:
             return self.registered[name]
         what = f"the {self._kind} {name!r}"
@@ -66,8 +66,8 @@ class _Catalogue(Generic[T]):
         return cast(type[T], plugin)
 
 
-RUNTIMES = _Catalogue[Runtime]("runtime", Runtime)
-DEVICES = _Catalogue[Device]("device", Device)
+RUNTIMES = _Registry[Runtime]("runtime", Runtime)
+DEVICES = _Registry[Device]("device", Device)
 
 
 def register_runtime(name: str, runtime: type[Runtime]) -> None:
@@ -89,8 +89,8 @@ def unregister_device(name: str) -> None:
 
 
 def _installed(group: str) -> EntryPoints:
-    """Reading every package's list takes longer than loading a small model, so it is done again
-    only when a folder on the path has changed."""
+    """List a group's entry points, reading them again only when a folder on the path changes.
+    Reading every package's list takes longer than loading a small model."""
     return _entry_points(group, tuple((folder, _modified(folder)) for folder in sys.path))
 
 

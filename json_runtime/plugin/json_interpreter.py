@@ -38,9 +38,11 @@ class JsonRuntime(Runtime):
         return getattr(self, node.name)  # type: ignore[no-any-return]
 
     def compile(self, graph: Graph, interpreter: Interpreter) -> Kernel:
-        """The kernel of a whole region. Override it to call the methods once, on tensors of your
-        own, and so record a plan that each run replays. The graph is static: one with symbolic
-        sizes is compiled for each set of values, as runs meet them."""
+        """Make the kernel of a whole region.
+
+        Override it to call the methods once, on tensors of your own, and so record a plan that each
+        run replays. The graph is static: a symbolic one is compiled for each set of sizes it meets.
+        """
         count = len(graph.inputs)
 
         def run(buffers: Sequence[Array], dims: Sequence[int]) -> None:
@@ -92,7 +94,7 @@ class Interpreter:
             last_readers[number].frees.append(number)
 
     def on(self, graph: Graph) -> Interpreter:
-        """One with the same kernels and prepared constants, for its graph at fixed sizes."""
+        """Copy the interpreter for its graph at fixed sizes, sharing kernels and constants."""
         twin = copy.copy(self)
         twin._steps = [
             replace(step, node=node, types=[output.type for output in node.outputs])

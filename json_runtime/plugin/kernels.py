@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeAlias
 
 from core_ir.errors import PluginError
 from core_ir.types import HOST, Array
@@ -16,6 +16,8 @@ from json_runtime.plugin.discovery import RUNTIMES
 from json_runtime.plugin.errors import blaming
 from json_runtime.system.process import new_lock
 
+_Started: TypeAlias = "tuple[Runtime, threading.Lock | None]"
+
 
 @dataclass(frozen=True)
 class LoadedKernel:
@@ -23,11 +25,6 @@ class LoadedKernel:
     module: RuntimeModule
     lock: "threading.Lock | None"
     """To be held around each call, if its runtime is not re-entrant."""
-
-
-class _Started(NamedTuple):
-    runtime: Runtime
-    lock: "threading.Lock | None"
 
 
 class Kernels:
@@ -52,7 +49,7 @@ class Kernels:
         self.pool = self._thread_pool(artifact.host_runtime) if is_native else None
 
     def context(self, device: str) -> Context:
-        """A new one, for native kernels that run on this device."""
+        """Make a context for native kernels that run on this device."""
         assert self.pool is not None
         handle = None if device == HOST else self.devices[device].device.handle
         pool = self.pool
@@ -67,7 +64,7 @@ class Kernels:
             if device != HOST:
                 runtime.device = self.devices[device].device
             lock = None if runtime.reentrant else new_lock()
-            self._started[name, device] = _Started(runtime, lock)
+            self._started[name, device] = runtime, lock
         return self._started[name, device]
 
     def _load(self, module: RuntimeModule, constants: Mapping[str, Array]) -> None:
@@ -81,7 +78,7 @@ class Kernels:
             self.by_symbol[symbol] = LoadedKernel(kernel, module, lock)
 
     def _thread_pool(self, name: str) -> ThreadPool:
-        runtime = self._start(name).runtime
+        runtime = self._start(name)[0]
         if not isinstance(runtime, HostRuntime):
             raise PluginError(f"the host's runtime {name!r} is not a HostRuntime")
         with blaming(name, "starting its threads", "runtime"):

@@ -22,7 +22,7 @@ _dlclose.argtypes = [ctypes.c_void_p]
 
 
 def bundle(files: Mapping[str, bytes]) -> bytes:
-    """The bytes of a module. One of the files is `BINARY`."""
+    """Zip files into the bytes of a module. One of them is `BINARY`."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, contents in files.items():
@@ -69,7 +69,7 @@ class SharedLibrary:
 
 
 class SharedLibraryRuntime(Runtime):
-    """For code that runs one call at a time."""
+    """Loads compiled C that runs one call at a time."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)

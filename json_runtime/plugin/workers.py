@@ -29,7 +29,7 @@ _libc.pthread_join.argtypes = [ctypes.c_ulong, ctypes.c_void_p]
 
 
 class WorkerThreads:
-    """The calling thread is one of the `threads`, so one fewer is started.
+    """The threads of a pool. The caller is one of the `threads`, so one fewer is started.
 
     `address` finds a function in the host's library, which must stay loaded until `close`.
     """

@@ -28,8 +28,8 @@ def align_up(offset: int, alignment: int) -> int:
 
 
 def allocate(nbytes: int) -> Array:
-    """Zeroed, page-aligned bytes, which go back to the system when the last view of them dies."""
-    # A huge page backs only a whole aligned stretch, so both ends are rounded.
+    """Allocate zeroed, page-aligned bytes, which are freed when the last view of them dies."""
+    # A huge page backs only a whole aligned range, so both ends are rounded.
     alignment = _HUGE_PAGE if nbytes >= _HUGE_PAGE // 2 else MAX_ALIGNMENT
     try:
         pages = mmap.mmap(-1, align_up(nbytes, alignment) + alignment, flags=mmap.MAP_PRIVATE)

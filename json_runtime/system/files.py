@@ -31,12 +31,12 @@ _OTHER_KINDS = {
 
 
 def other_kind(head: bytes) -> str | None:
-    """What a file that starts so is, if that is often mistaken for a model or an artifact."""
+    """Say what a file that starts so is, if it is a kind often mistaken for a model or artifact."""
     return next((kind for start, kind in _OTHER_KINDS.items() if re.match(start, head, re.S)), None)
 
 
 def opened(path: Path) -> BinaryIO:
-    """For reading. A pipe or a device may never end, and cannot be mapped or read twice."""
+    """Open a regular file to read. A pipe or a device may never end, and cannot be mapped."""
     mode = _checked(path).stat().st_mode
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         raise OSError("it is not a regular file")
@@ -45,7 +45,7 @@ def opened(path: Path) -> BinaryIO:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends without an exception."""
+    """Open a new file, which takes the place of `path` if the block ends without an exception."""
     target = Path(os.path.realpath(_checked(path)))
     if target.exists() and not target.is_file():
         raise OSError("it is not a regular file")

@@ -1,4 +1,4 @@
-"""This process: when it began, the cores that it may use, and repairing it after a `fork`."""
+"""This process: repairs after a `fork`, its usable cores, when it began, and deferring Ctrl-C."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from weakref import WeakKeyDictionary
 T = TypeVar("T")
 
 _repairs: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+_held: list[Callable[[], object]] = []
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def after_fork(owner: T, repair: Callable[[T], None]) -> None:
@@ -26,7 +28,7 @@ def after_fork(owner: T, repair: Callable[[T], None]) -> None:
 
 
 def new_lock() -> threading.Lock:
-    """One that is free in the child, which lacks the thread that held it."""
+    """Make a lock that is free in a forked child, which lacks the thread that held it."""
     lock = threading.Lock()
     after_fork(lock, _free)
     return lock
@@ -43,9 +45,6 @@ def _repair_all() -> None:
 
 
 os.register_at_fork(after_in_child=_repair_all)
-
-
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def usable_cores() -> int:
@@ -71,12 +70,13 @@ STARTED_NS = _process_start_ns()
 """Taken at import, so that a forked process has that of the one which imported its code."""
 
 
-_held: list[Callable[[], object]] = []
-
-
 @contextmanager
 def holding_interrupts() -> Iterator[None]:
-    """A second Ctrl-C is not held, so that a driver that hangs can still be left."""
+    """Defer Ctrl-C to `take_interrupt` or the end of the block. A second one is not deferred.
+
+    Python may raise it between a device's hook and the note that it has to be undone. The second
+    lets a driver that hangs still be left.
+    """
     if not _is_main_thread() or not callable(handler := signal.getsignal(signal.SIGINT)):
         yield
         return
@@ -96,7 +96,7 @@ def holding_interrupts() -> Iterator[None]:
 
 
 def take_interrupt() -> None:
-    """Raise the one that is held back, if any."""
+    """Raise the Ctrl-C that is being deferred, if any."""
     if _held and _is_main_thread():
         _held.pop()()
 

@@ -5,6 +5,7 @@ from byoc import Reject, Rule, Target
 from byoc.placement.place import place
 from byoc.placement.targets import TargetSet
 from core_ir.pattern import const, maybe, op, value
+from core_ir.text import parse
 from support.backends import backend, build, layout, only, reasons, registered
 from support.passes import assert_becomes, main
 
@@ -205,3 +206,19 @@ class TestFallback:
         assert build(LAYER, spare, targets=[], fallback="spare").report.warnings == []
         with pytest.raises(byoc.UnsupportedError, match="'spare' cannot be used: no licence"):
             build(LAYER, spare, host=backend("host", only("Add")), targets=[], fallback="spare")
+
+
+def test_a_reason_has_a_kind_that_does_not_depend_on_its_words():
+    mimic = Rule("relu", op("Relu", value("x")), lambda match: Reject("no rule for this op"))
+    misfit = Rule("sum", op("Add", op("Neg", value("x")), value("y")))
+    with registered(backend("npu", mimic, misfit), backend("idle"), backend("host")):
+        target_set = TargetSet.of(["idle:ops=Neg", "npu"], "host")
+    remarks = []
+    place(parse(LAYER), target_set, remarks.extend)
+    kinds = {(r.target, r.node.op): r.reason.kind for r in remarks}
+    assert [kinds["npu", op] for op in ("MatMul", "Add", "Relu")] == [
+        "no rule",
+        "no match",
+        "refused",
+    ]
+    assert kinds["idle", "Add"] == "not offered"
