@@ -19,6 +19,7 @@ from byoc.export.example import example_file
 from byoc.export.interface import Interface, check_name, header_file
 from byoc.export.sources import TargetSources, constants_file, sources_of
 from byoc.frontend.source import Source
+from byoc.registry import backend_class
 from byoc.report import warn_of
 from byoc.support import arguments
 from byoc.target import Target
@@ -72,7 +73,8 @@ def export_c(
 
 
 def _frugal(host: Target) -> Target:
-    if host.name != "c":
+    """Turn on the host's option `saves_memory`, if it has one and the user has not set it."""
+    if not hasattr(backend_class(host.name).Options, "saves_memory"):
         return host
     return Target(host.name, host.ops, **{"saves_memory": True, **host.options})
 

@@ -190,3 +190,15 @@ def test_the_command_writes_the_same_bytes_each_time(tmp_path, monkeypatch):
     assert contents("a") == contents("b")
     printed = subprocess.check_output([compiled(tmp_path / "a", "a/example/main.c")], text=True)
     assert_same([np.array(printed.split(), "float32")], [dense_layer_of(X * 0).ravel()])
+
+
+def test_the_host_saves_memory_unless_it_is_told_not_to(tmp_path):
+    model = parse_onnx(
+        "(float[1,4,8,8] x) => (float[] y) { y = Conv <pads = [1,1,1,1]> (x, w) }",
+        w=np.ones((4, 4, 3, 3), np.float32),
+    )
+    frugal, padded = (
+        byoc.export_c(model, tmp_path, **options).metadata["workspace_bytes"]
+        for options in ({}, {"host": "c:saves_memory=false"})
+    )
+    assert frugal == 0 < padded
