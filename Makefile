@@ -5,18 +5,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SCAFFOLDS := $(VENV)/scaffolds
 
-.PHONY: help demo test lint
+.PHONY: help demo test test-slow lint
 
 help:
-	@echo "make demo    build MiniLM across two backends and run it; MODEL=path takes your own"
-	@echo "make test    run the tests; ARGS='-k name' goes to pytest"
-	@echo "make lint    check style, types and the direction of imports"
+	@echo "make demo        build MiniLM across two backends and run it; MODEL=path takes your own"
+	@echo "make test        run the quick tests; ARGS='-k name' goes to pytest"
+	@echo "make test-slow   run the others"
+	@echo "make lint        check style, types and the direction of imports"
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(if $(MODEL),"$(MODEL)")
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(BIN)/pytest -n auto --dist worksteal -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

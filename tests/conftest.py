@@ -1,9 +1,44 @@
-"""A test run has a cache of its own, and never touches the user's."""
+"""A test run has a cache of its own, and in CI a test that lacks something fails."""
 
 import gc
+import re
 import tempfile
 
 import pytest
+
+FAIR_SKIPS = (
+    r"this CPU lacks",
+    r"there is a driver",
+    r"oneDNN is published for x86-64 alone",
+    r"benchmarks/zoo.py has not exported",
+    r"the backend's rules make no such case",
+    r"not claimed: the compiler rewrites its ops first",
+    r"not claimed: (.* is defined by sequential loops|arithmetic on sizes)",  # by cutlass
+    r"not claimed: (cannot write \w+ .* as ONNX|.*ValidateOpsetForDomain)",  # by ort
+)
+"""Reasons that installing CI's packages does not remove."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on a skip that is not fair")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _strictly((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _strictly((yield), collector.config)
+
+
+def _strictly(report, config):
+    if report.skipped and config.getoption("--strict-skips"):
+        reason = str(report.longrepr)
+        if not any(re.search(fair, reason) for fair in FAIR_SKIPS):
+            report.outcome, report.longrepr = "failed", f"it may not be skipped: {reason}"
+    return report
 
 
 def pytest_configure(config):

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 import byoc
-from byoc import registry
 from byoc.cli import main
 from byoc.frontend.functions import rename_values
 from support.models import dense_layer, dense_layer_of
+from support.needs import needs_backend
 
 MARK = "zqxj"
 HOSTILE = f'../../{MARK} */ "\\\n#error %s {{0}} [/red] \x1b[31m \0 é;'
@@ -48,9 +48,8 @@ def test_the_hosts_code(tmp_path, host, suffix, batch, executor):
         np.testing.assert_allclose(model.run({f"{HOSTILE}x": X})[0], dense_layer_of(X), atol=1e-6)
 
 
+@needs_backend("cutlass")
 def test_cuda(tmp_path):
-    if problem := registry.find("cutlass").why_unusable():
-        pytest.skip(problem)
     byoc.partition_and_build(
         hostile_layer(2), ["cutlass:ops=Relu,Tanh"], dump_ir=tmp_path / "a/b/c"
     )

@@ -60,7 +60,8 @@ def log():
 
 @cache
 def built(executor, text=MODEL):
-    return byoc.partition_and_build(parse(text), ["a:ops=Add,Neg", "b"], executor=executor)
+    targets = ["a:ops=Add,Neg", "b"] if text == MODEL else ["a"]
+    return byoc.partition_and_build(parse(text), targets, executor=executor)
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

@@ -1,5 +1,7 @@
 """Graphs written in Python, compiled by the host and compared with the evaluator."""
 
+import platform
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,9 @@ from core_ir.builder import Builder
 from core_ir.evaluate import evaluate
 from core_ir.graph import MAIN, Constant, IRModule, Origin, Value
 from core_ir.types import TensorType
+
+BASELINE = "llvm:cpu=" + {"x86_64": "sse2", "aarch64": "neon"}[platform.machine()]
+"""For a test of which schedule is chosen. `native` would go by this CPU's vectors and cache."""
 
 
 class Graph(Builder):
@@ -70,6 +75,16 @@ def assert_close(outputs, wanted):
             np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale, strict=True)
         else:
             np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def llvm_text(artifact):
+    return "".join(module.sources.get(".ll", "") for module in artifact.modules)
+
+
+def has_winograd_filters(artifact, points=36):
+    """Transformed, they are one packed matrix for each point of a tile."""
+    shapes = [tensor.shape for tensor in artifact.report.constants.values()]
+    return any(len(shape) == 4 and shape[0] == points for shape in shapes)
 
 
 def _on_levels(names):

@@ -8,10 +8,19 @@ import pytest
 import byoc
 from byoc_llvm.cpu import LEVELS
 from core_ir.graph import Constant
-from support.host import Graph, on_every_integer_level
+from support.host import Graph, llvm_text, on_every_integer_level
 
 BYTES = ("uint8", "int8")
 LEVELS_OF_LAYER = {"x_scale": 0.02, "y_scale": 0.7, "y_zero": 3, "low": 0, "high": 120}
+INSTRUCTIONS = {
+    "avx512vnni": "vpdpbusd.512",
+    "avx512": "pmaddw.d.512",
+    "avx2vnni": "vpdpbusd.256",
+    "avx2": "avx2.pmadd.wd",
+    "sse2": "sse2.pmadd.wd",
+    "neondot": "sdot",
+    "neon": "saddlp",
+}
 
 
 class Bytes(Graph):
@@ -20,6 +29,11 @@ class Bytes(Graph):
     def noise(self, shape, dtype):
         limits = np.iinfo(dtype)
         return self.random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+    def check(self, *results, host="llvm"):
+        """Plain loops would give the same bits, so the level's instruction must be there too."""
+        artifact = super().check(*results, host=host)
+        assert any(name in llvm_text(artifact) for name in INSTRUCTIONS.values())
 
     def scales(self, count):
         data = self.random.uniform(0.002, 0.02, count).astype("float32")
@@ -81,22 +95,10 @@ def test_quantised_convolutions_and_pools(dtype):
     g.check(first, grouped, depthwise, *pools, single)
 
 
-@pytest.mark.parametrize(
-    ("level", "instruction"),
-    [
-        ("avx512vnni", "vpdpbusd.512"),
-        ("avx512", "pmaddw.d.512"),
-        ("avx2vnni", "vpdpbusd.256"),
-        ("avx2", "avx2.pmadd.wd"),
-        ("sse2", "sse2.pmadd.wd"),
-        ("neondot", "sdot"),
-        ("neon", "saddlp"),
-    ],
-)
-def test_each_level_has_its_instruction_and_weights_stay_bytes(level, instruction):
-    assert level in LEVELS
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_level_has_its_instruction_and_weights_stay_bytes(level):
     g = Bytes()
     y = g.add("MatMulInteger", g.input(8, 256, dtype="uint8"), g.weights(256, 192, dtype="int8"))
     artifact = byoc.partition_and_build(g.module(y), host=f"llvm:cpu={level}")
-    assert any(instruction in module.sources[".ll"] for module in artifact.modules)
+    assert INSTRUCTIONS[level] in llvm_text(artifact)
     assert artifact.report.constant_bytes < 1.1 * 256 * 192

@@ -1,5 +1,7 @@
 """Which ops share a kernel."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_region
 from core_ir.types import DType
-from support.host import Graph, on_every_level
+from support.host import Graph, llvm_text, on_every_level
 
 SIZES = st.sampled_from([5, 1, 2, 16, 19, 40])
 
@@ -164,4 +166,6 @@ def test_rows_reduced_side_by_side(host):
 def test_transposing_by_tiles(host, dtype, shape, perm):
     g = Graph()
     x = g.add("Transpose", g.input(*shape, dtype=dtype), perm=perm)
-    g.check(g.add("Add", x, g.input(x.shape[-1], dtype=dtype)), host=host)
+    artifact = g.check(g.add("Add", x, g.input(x.shape[-1], dtype=dtype)), host=host)
+    if dtype != "float64":  # some levels hold too few of those for a tile
+        assert re.search(r"shufflevector .* <i32 0, i32 \d+", llvm_text(artifact))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.host import Graph, on_every_level
+from support.host import BASELINE, Graph, has_winograd_filters, on_every_level
 
 
 @on_every_level
@@ -96,14 +96,8 @@ def test_winograd(shape, filters, pads, points):
     g = Graph()
     y = g.conv(g.input(*shape), filters, (3, 3), pads=pads)
     y = g.add("Relu", g.add("Add", y, g.input(*y.shape)))
-
-    def is_transformed(artifact):
-        return any(
-            t.shape[0] == points and len(t.shape) == 4 for t in artifact.report.constants.values()
-        )
-
-    assert is_transformed(g.check(y))
-    assert not is_transformed(g.check(y, host="llvm:winograd=false"))
+    assert has_winograd_filters(g.check(y), points)
+    assert not has_winograd_filters(g.check(y, host=f"{BASELINE},winograd=false"), points)
 
 
 @on_every_level

@@ -5,7 +5,7 @@ from core_ir.dim import Symbol, evaluate, symbol
 from core_ir.evaluate import evaluate as reference
 from core_ir.graph import Value
 from core_ir.types import DType, TensorType
-from support.host import Graph, assert_close, on_every_level
+from support.host import Graph, assert_close, has_winograd_filters, on_every_level
 
 a, b, c = map(symbol, "abc")
 
@@ -17,11 +17,13 @@ def open_input(g, *shape):
 
 def check(g, result, host, *cases):
     module = g.module(result)
-    with byoc.load(byoc.partition_and_build(module, host=host), threads=2) as model:
+    artifact = byoc.partition_and_build(module, host=host)
+    with byoc.load(artifact, threads=2) as model:
         for case in cases:
             sizes = dict(zip(map(Symbol, "abc"), case, strict=True))
             feeds = {p.name: g.noise([evaluate(d, sizes) for d in p.shape], "f4") for p in g.params}
             assert_close(model.run(feeds), reference(module, feeds))
+    return artifact
 
 
 @on_every_level
@@ -48,4 +50,5 @@ def test_convolutions(host):
 
 def test_winograd_with_an_open_batch():
     g = Graph()
-    check(g, g.conv(open_input(g, a, 33, 13, 19), 49, (3, 3)), "llvm", (1, 0, 0), (3, 0, 0))
+    y = g.conv(open_input(g, a, 33, 13, 19), 49, (3, 3))
+    assert has_winograd_filters(check(g, y, "llvm", (1, 0, 0), (3, 0, 0)))

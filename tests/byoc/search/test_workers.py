@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +11,7 @@ import byoc
 from byoc.search import measurer
 from core_ir.text import parse
 from support.backends import TextRuntime, backend, registered
+from support.hanging import hanging
 from support.priced import chain
 from support.shell import shell
 
@@ -22,8 +22,6 @@ class Treacherous(TextRuntime):
     def load(self, module, constants):
         if b"on npu" in module.data and b"Sin" in module.data:
             os.kill(os.getpid(), signal.SIGSEGV)
-        if b"on dsp" in module.data:
-            time.sleep(1000)
         return super().load(module, constants)
 
 
@@ -44,14 +42,17 @@ def test_a_crash_drops_only_its_candidate(tmp_path):
     assert "timed alone" in str(report.rejected) or report.regions[0].target == "npu"
 
 
-def test_a_hang_drops_only_its_candidate():
+def test_a_hang_drops_only_its_candidate(monkeypatch, tmp_path):
+    hang, expired = hanging(monkeypatch, tmp_path)
     with (
-        registered(backend("dsp"), backend("host"), runtime=Treacherous),
-        pytest.warns(byoc.ByocWarning, match="'dsp alone': it hung for 3 s"),
+        registered(backend("host")),
+        registered(backend("dsp"), runtime=type("Hanging", (TextRuntime,), {"load": hang})),
+        pytest.warns(byoc.ByocWarning, match="it hung for 900 s"),
     ):
-        assert search(["Exp"], ["dsp"], timeout=3).report.to_dict()["search"]["chosen"] == (
-            "host alone"
-        )
+        report = search(["Exp"], ["dsp"], timeout=900).report
+    assert "'dsp alone': it hung" in report.warnings[0]
+    assert report.to_dict()["search"]["chosen"] == "host alone"
+    assert set(expired) == {900}
 
 
 def test_a_plugin_that_cannot_be_sent_is_named():
@@ -73,7 +74,8 @@ def test_an_executor_that_fails_or_is_mixed_is_refused(monkeypatch):
 
 
 def test_a_dask_cluster_shares_the_measuring(monkeypatch):
-    distributed = pytest.importorskip("distributed")
+    import distributed  # not above: it is slow to import
+
     # Dask would find its own address by opening a socket towards a public one.
     monkeypatch.setattr(distributed.utils, "_get_ip", lambda *_, **__: "127.0.0.1")
     local = {"host": "127.0.0.1", "protocol": "tcp://", "processes": False, "threads_per_worker": 1}

@@ -28,7 +28,8 @@ def test_compiles_to_what_the_oracle_gives(cases):
         model.graph.MergeFrom(other.graph)
     feeds = {f"{n}/{name}": x for n, case in enumerate(cases) for name, x in case.feeds.items()}
     target = byoc.Target("c", flags=" ".join([*STRICT, *TRAPPING, "-O1"]))
-    with byoc.load(byoc.partition_and_build(model, [target], fallback=None), threads=1) as loaded:
+    artifact = byoc.partition_and_build(model, [target], require="c")
+    with byoc.load(artifact, threads=1) as loaded:
         outputs = iter(loaded.run(feeds))
     for case in cases:
         try:

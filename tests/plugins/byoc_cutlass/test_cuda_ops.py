@@ -4,9 +4,7 @@ import zlib
 
 import pytest
 
-from byoc.frontend import import_onnx
-from byoc.passes import SIMPLIFY
-from byoc_cutlass.kernels import why_declined
+import byoc
 from support.cuda_loops import build, simulated
 from support.launching import needs_simulator
 from support.onnx_cases import assert_same, run_in_onnxruntime
@@ -17,6 +15,11 @@ pytestmark = needs_simulator
 
 IN_EVERY_RUN = 80
 """So many cases, however many there are. The others are slow only together."""
+PARTLY_ON_THE_HOST = {
+    *("CumProd", "CumSum", "Det", "MaxUnpool", "Scatter", "ScatterElements", "ScatterND", "TopK"),
+    *("Compress", "NonMaxSuppression", "NonZero", "OneHot", "Unique"),
+}
+"""Ops that are defined by sequential loops, and ops for which the host must work out a size."""
 
 
 def cases():
@@ -26,25 +29,13 @@ def cases():
         yield pytest.param(case, id=str(case), marks=marks)
 
 
-def simplified(model):
-    module = import_onnx(model, None)
-    for simplification in SIMPLIFY:
-        module = simplification(module)
-    return module
-
-
+@pytest.mark.filterwarnings("ignore:the target 'cuda_loops' has no code")
 @pytest.mark.parametrize("case", list(cases()))
 def test_runs_to_what_the_oracle_gives(case):
-    module = simplified(case.model())
-    if not module.main.nodes:
-        pytest.skip("nothing is left to compute at run time")
-    if module.main.binders:
-        pytest.skip("the host must first work out a size")
-    if reason := next(filter(None, map(why_declined, module.main.nodes)), None):
-        pytest.skip(reason)
-    artifact = build(module)
-    assert {region.device for region in artifact.report.regions} == {"cuda"}
-    with simulated(artifact) as model:
+    artifact = build(case.model())
+    devices = {region.device for region in artifact.report.regions}
+    assert devices <= {"cuda"} or case.op in PARTLY_ON_THE_HOST
+    with simulated(artifact) if "cuda" in devices else byoc.load(artifact) as model:
         assert_same(model.run(case.feeds), case.expected)
 
 

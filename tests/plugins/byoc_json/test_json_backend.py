@@ -19,7 +19,7 @@ def test_a_failure_names_its_node_and_the_model_goes_on():
       %y = Neg(%picked) from Neg "/neg"
       return %y
     }""")
-    with byoc.load(byoc.partition_and_build(model, ["json"])) as loaded:
+    with byoc.load(byoc.partition_and_build(model, ["json"], require="json")) as loaded:
         with pytest.raises(byoc.RunError, match=r"^Gather '/embed': .*range"):
             loaded.run({"i": [0, 3]})
         np.testing.assert_array_equal(loaded.run({"i": [2, -3]})[0], [-30, -10])

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 import byoc
 from byoc import Rule
@@ -49,8 +50,7 @@ FAULTS_OF_THE_DRAWING = """() => {
 def browser():
     if (chromium := shutil.which("chromium")) is None:
         pytest.skip("needs Chromium: apt-get install chromium")
-    api = pytest.importorskip("playwright.sync_api", reason="needs playwright, of the extra test")
-    with api.sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
 

@@ -15,6 +15,7 @@ from byoc.cli import main
 from core_ir.pattern import const, maybe, op, value
 from core_ir.text import parse
 from support.backends import backend, only, registered
+from support.hanging import hanging
 from support.onnx_cases import parse_onnx
 from support.planted import planted
 from support.quantised import residual_network
@@ -146,11 +147,12 @@ def test_a_backend_that_gives_no_result_is_narrowed_down_too(fault, status, deta
     assert details in finding.details
 
 
-@pytest.mark.slow
-def test_a_hang_is_narrowed_down():
-    with planted("Tanh", lambda *_: signal.pause()):
-        (finding,) = verify(network(), timeout=3).findings
+def test_a_hang_is_narrowed_down(monkeypatch, tmp_path):
+    hang, expired = hanging(monkeypatch, tmp_path)
+    with planted("Tanh", hang):
+        (finding,) = verify(network(), timeout=900).findings
     assert (finding.status, finding.nodes) == ("hang", ["tanh"])
+    assert set(expired) == {900}
 
 
 def test_a_codegen_that_crashes_is_narrowed_down():
