@@ -1,5 +1,6 @@
-"""The manual's links lead somewhere, and it names every flag of the command."""
+"""The manual's links and names lead somewhere, and it names every flag of the command."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -12,6 +13,11 @@ README, PAGES = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
 PAGE_OF_COMMAND = {
     "explain": "explain",
     **dict.fromkeys(["verify", "profile"], "verify-and-profile"),
+}
+NOT_OURS = {
+    *("byoc.backends", "byoc.runtimes"),  # groups of entry points
+    *("byoc.entropy", "byoc.run"),  # hidden inputs
+    *("tests/test_acme.py", "test_BACKEND_OP.py"),  # files that byoc writes
 }
 
 
@@ -38,6 +44,27 @@ def test_every_link_leads_to_a_file_and_a_heading():
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
     assert broken == []
+
+
+def exists(name, files):
+    """Whether a name in code type is a file or a folder of the project, or can be imported."""
+    if "/" in name or name.endswith(".py"):
+        return any(f"/{name}/" in f"{path}/" for path in files)
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def test_every_file_and_dotted_name_of_the_project_exists():
+    folders = "byoc|core_ir|json_runtime|plugins|tests|docs|examples|benchmarks"
+    files = [path for folder in folders.split("|") for path in (ROOT / folder).rglob("*")]
+    path = rf"(?:{folders}|byoc_cutlass)/[\w./]*\w|\w+\.py"
+    pattern = rf"`({path}|(?:byoc|core_ir|json_runtime)(?:\.\w+)+)[`(]"
+    named = {(page.name, n) for page in (README, *PAGES) for n in re.findall(pattern, prose(page))}
+    missing = [(page, n) for page, n in named if n not in NOT_OURS and not exists(n, files)]
+    assert sorted(missing) == []
 
 
 def test_the_readme_lists_every_page():
