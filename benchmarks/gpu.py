@@ -32,7 +32,7 @@ from networks import (
 import byoc
 from byoc.frontend import import_onnx
 from byoc.support.timing import time_calls
-from byoc_cutlass.gpu import GpuDriver
+from byoc_cutlass.driver import GpuDriver
 from core_ir.evaluate import evaluate
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}

@@ -15,7 +15,7 @@ from typing import Literal, Protocol, TypeAlias
 from core_ir.dim import Dim, Symbol, bounds, product
 from core_ir.errors import ModelError
 from core_ir.expr import Expr, Scalar, as_expr, walk
-from core_ir.shapes import broadcast, broadcast_index, same
+from core_ir.shapes import broadcast, broadcast_index, index_over, same
 from core_ir.traversal import post_order
 from core_ir.types import Array, DType, Shape, TensorType, Typed
 
@@ -220,11 +220,6 @@ def _fresh_axes(shape: Shape) -> tuple[Symbol, ...]:
     _require_non_negative(shape)
     # Padded, so that the order of terms does not depend on how many axes were made before.
     return tuple(Symbol(f"axis{next(_axis_numbers):012}", extent) for extent in shape)
-
-
-def index_over(axes: Iterable[Symbol]) -> Shape:
-    """The index that these axes make, in which one of extent 1 is 0."""
-    return tuple(0 if axis.extent == 1 else axis.dim for axis in axes)
 
 
 def _require_non_negative(shape: Shape) -> None:

@@ -7,9 +7,9 @@ become operands of the node, and parameters of its bodies.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from core_ir.dim import Dim, Symbol, Symbolic, as_symbol, symbols
 from core_ir.errors import ModelError, UnsupportedError
@@ -21,6 +21,11 @@ __all__ = ["if_node", "while_node"]
 
 NewSize: TypeAlias = Callable[[int, int], Symbolic]
 """Gives the symbol for an extent that only a run can tell, by the output's position and axis."""
+T = TypeVar("T")
+MAX_NESTING = 40
+"""Protobuf itself reads no file whose subgraphs go deeper than 32."""
+MAX_NESTED_LOOPS = 8
+"""A loop's body is typed until its carried sizes settle, so each level may double the work."""
 
 
 def if_node(
@@ -207,3 +212,19 @@ def _fits(old: TensorType, new: TensorType, binds: Sequence[Symbol]) -> bool:
     return (old.dtype, len(old.shape)) == (new.dtype, len(new.shape)) and all(
         a == b or as_symbol(b) in binds for a, b in zip(old.shape, new.shape, strict=True)
     )
+
+
+def nesting_faults(outer: T, bodies: Callable[[T], Iterable[tuple[bool, T]]]) -> Iterator[str]:
+    """The limits on nesting that `outer` breaks.
+
+    `bodies` gives those that lie directly inside one, each with whether it is a loop's.
+    """
+    pending = [(outer, 0, 0)]
+    while pending:
+        body, depth, loops = pending.pop()
+        if depth > MAX_NESTING:
+            yield f"control flow is nested more than {MAX_NESTING} deep"
+        elif loops > MAX_NESTED_LOOPS:
+            yield f"loops are nested more than {MAX_NESTED_LOOPS} deep"
+        else:
+            pending += [(inner, depth + 1, loops + is_loop) for is_loop, inner in bodies(body)]

@@ -12,11 +12,12 @@ from functools import lru_cache
 
 from core_ir.builder import Builder
 from core_ir.compute import Checked, Computed, Placeholder, Read, Reduce, stages
-from core_ir.dim import Dim, Symbol, product, substitute, symbols
+from core_ir.dim import Dim, Symbol, substitute, symbols
 from core_ir.dim import evaluate as evaluate_dim
 from core_ir.expr import PRIMITIVES, Apply, Expr
 from core_ir.graph import CALL, EXECUTOR_OPS, FUSED, Node, Value
 from core_ir.op import find_op
+from core_ir.shapes import size_of
 from core_ir.traversal import post_order
 from core_ir.types import TensorType
 
@@ -63,7 +64,7 @@ def _per_element(body: Expr) -> Dim:
     total: Dim = 0
     for expr in post_order([body], _evaluated_once_with):
         if isinstance(expr, Reduce):
-            steps = product(axis.extent for axis in expr.axes if axis.extent is not None)
+            steps = size_of(expr.axes)
             total += steps * (_per_element(expr.body) + 1)
         elif isinstance(expr, Apply) and expr.function in PRIMITIVES:
             total += 2 if expr.function == "fma" else 1

@@ -157,12 +157,16 @@ class Symbolic:
         return other - self * (other // self)
 
     def __repr__(self) -> str:
+        return self.spelled(lambda atom: atom.text, "*")
+
+    def spelled(self, name_of: Callable[[Atom], str], times: str) -> str:
+        """The sum as text, given that of each atom and of the multiplication sign."""
         text = ""
         for monomial, coefficient in self.terms:
-            factors = [atom.text for atom in monomial]
+            factors = list(map(name_of, monomial))
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
-            text += f" {'-' if coefficient < 0 else '+'} {'*'.join(factors)}"
+            text += f" {'-' if coefficient < 0 else '+'} {times.join(factors)}"
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
     @cached_property

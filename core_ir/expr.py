@@ -7,6 +7,7 @@ always evaluated, both sides of `select` included.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -39,6 +40,14 @@ on. `round` takes halves to the even side.
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 
+def _operator(function: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda a, b: apply(function, a, b)
+
+
+def _reflected(function: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda a, b: apply(function, b, a)
+
+
 @dataclass(frozen=True, eq=False)
 class Expr:
     """One element or, in the loop IR, a vector of `lanes` elements."""
@@ -58,38 +67,8 @@ class Expr:
         """Read the same bits as another type of the same width."""
         return Apply(dtype, "bitcast", (self,), lanes=self.lanes)
 
-    def eq(self, other: Operand) -> Expr:
-        return apply("eq", self, other)
-
-    def ne(self, other: Operand) -> Expr:
-        return apply("ne", self, other)
-
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value while it is built: use select()")
-
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
@@ -97,29 +76,17 @@ class Expr:
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return apply("xor", self, other)
-
     def __invert__(self) -> Expr:
         return apply("not", self)
 
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("le", other, self)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    eq, ne = _operator("eq"), _operator("ne")
 
 
 Operand: TypeAlias = Expr | Scalar | Symbolic

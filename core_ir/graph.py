@@ -180,7 +180,6 @@ class Function:
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:
-        """The node that defines each value."""
         return {value: node for node in self.nodes for value in node.outputs}
 
     @cached_property
@@ -204,7 +203,6 @@ class Function:
 
     @cached_property
     def binders(self) -> Mapping[Symbol, Node]:
-        """The node that binds each size."""
         return {size: node for node in self.nodes for size in node.binds}
 
     @cached_property

@@ -24,8 +24,6 @@ _OPS: dict[str, Op] = {}
 
 @dataclass(frozen=True)
 class Op:
-    """An op's name and its definition, by elements or, if it is composite, by simpler ops."""
-
     name: str
     definition: Callable[..., Any]
     is_composite: bool
@@ -56,14 +54,14 @@ class Op:
         return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
-def primitive(name: str) -> Callable[[Definition], Definition]:
+def primitive(name: str, doc: str | None = None) -> Callable[[Definition], Definition]:
     """Declare an op by its elements: `f(*tensors, **attrs)` returns one tensor or several."""
-    return lambda definition: _register(name, definition, is_composite=False)
+    return lambda definition: _register(name, definition, doc, is_composite=False)
 
 
 def composite(name: str) -> Callable[[Definition], Definition]:
     """Declare an op by simpler ones: `f(builder, *values, **attrs)` returns one value or more."""
-    return lambda definition: _register(name, definition, is_composite=True)
+    return lambda definition: _register(name, definition, None, is_composite=True)
 
 
 @cache
@@ -78,7 +76,8 @@ def find_op(name: str) -> Op:
     return _OPS[name]
 
 
-def _register(name: str, definition: Definition, *, is_composite: bool) -> Definition:
+def _register(name: str, definition: Definition, doc: str | None, is_composite: bool) -> Definition:
     assert name not in _OPS, f"{name} is defined twice"
+    definition.__doc__ = doc or definition.__doc__
     _OPS[name] = Op(name, definition, is_composite)
     return definition

@@ -1,11 +1,11 @@
 """Arithmetic on shapes and on the indices into them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, TypeAlias
 
-from core_ir.dim import Dim, bounds, product, proves_at_most
+from core_ir.dim import Dim, Symbol, bounds, product, proves_at_most
 from core_ir.errors import ModelError
 from core_ir.types import Shape
 
@@ -114,3 +114,22 @@ def reshape_index(index: Sequence[Dim], old: Shape, new: Shape) -> Shape:
         for before, after in reshape_groups(old, new)
         for i in unflatten(flatten(index[before], old[before]), new[after])
     )
+
+
+def extents(axes: Iterable[Symbol]) -> Shape:
+    return tuple(axis.extent for axis in axes if axis.extent is not None)
+
+
+def size_of(axes: Iterable[Symbol]) -> Dim:
+    """How many points a loop nest over these axes visits."""
+    return product(extents(axes))
+
+
+def point_at(axes: Sequence[Symbol], position: Dim) -> dict[Symbol, Dim]:
+    """The value of each axis at a row-major position among them."""
+    return dict(zip(axes, unflatten(position, extents(axes)), strict=True))
+
+
+def index_over(axes: Iterable[Symbol]) -> Shape:
+    """The index that these axes make, in which one of extent 1 is 0."""
+    return tuple(0 if axis.extent == 1 else axis.dim for axis in axes)

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import numpy as np
 
 from core_ir.builder import infer
-from core_ir.control import conditions, control_faults, crossings, stacks
+from core_ir.control import conditions, control_faults, crossings, nesting_faults, stacks
 from core_ir.dim import Symbol, Symbolic, symbols
 from core_ir.errors import ModelError
 from core_ir.graph import (
@@ -30,7 +30,6 @@ from core_ir.graph import (
     Node,
     Value,
 )
-from core_ir.nesting import nesting_faults
 from core_ir.op import all_ops, find_op
 from core_ir.types import HOST, TensorType
 

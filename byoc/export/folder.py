@@ -14,10 +14,8 @@ import json_runtime
 from byoc.building.build import BuiltArtifact
 from byoc.codegen.c.compiler import INTERFACE
 from byoc.driver import configure
-from byoc.export.entry import entry_file
-from byoc.export.example import example_file
-from byoc.export.interface import Interface, check_name, header_file
-from byoc.export.sources import TargetSources, constants_file, sources_of
+from byoc.export.interface import Interface, check_name, example_file, header_file
+from byoc.export.sources import TargetSources, constants_file, entry_file, sources_of
 from byoc.frontend.source import Source
 from byoc.registry import backend_class
 from byoc.report import warn_of

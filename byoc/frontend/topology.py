@@ -11,9 +11,9 @@ from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProt
 
 from byoc.frontend.files import TensorReader
 from byoc.frontend.protos import ONNX_DOMAIN, domain_of, subgraphs, with_nested
+from core_ir.control import nesting_faults
 from core_ir.errors import ModelError
 from core_ir.graph import Origin
-from core_ir.nesting import nesting_faults
 from core_ir.traversal import post_order
 from core_ir.types import Array
 

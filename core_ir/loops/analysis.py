@@ -25,22 +25,20 @@ def expressions(block: ir.Block) -> list[Expr]:
 
 def read_in(block: ir.Block) -> Iterator[ir.Buffer]:
     """The buffers that a block may read."""
-    for part in (*statements(block), *expressions(block)):
-        if isinstance(part, ir.Load):
-            yield part.buffer
-        elif isinstance(part, ir.CopyBytes):
-            yield part.source[0]
-        elif isinstance(part, ir.Invoke):
-            yield from (buffer for buffer, _ in part.addresses)
+    return _accessed(block, is_written=False)
 
 
 def written_in(block: ir.Block) -> Iterator[ir.Buffer]:
     """The buffers that a block may write."""
+    return _accessed(block, is_written=True)
+
+
+def _accessed(block: ir.Block, *, is_written: bool) -> Iterator[ir.Buffer]:
     for part in (*statements(block), *expressions(block)):
-        if isinstance(part, ir.Store):
+        if isinstance(part, ir.Load | ir.Store) and isinstance(part, ir.Store) == is_written:
             yield part.buffer
         elif isinstance(part, ir.CopyBytes):
-            yield part.target[0]
+            yield (part.target if is_written else part.source)[0]
         elif isinstance(part, ir.Invoke):
             yield from (buffer for buffer, _ in part.addresses)
 

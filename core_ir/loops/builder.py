@@ -7,18 +7,7 @@ from contextlib import contextmanager
 
 from core_ir.dim import Dim, Symbol
 from core_ir.expr import Apply, Expr, Literal
-from core_ir.loops.ir import (
-    Assign,
-    Block,
-    Define,
-    DefineIndex,
-    For,
-    If,
-    Shuffle,
-    Statement,
-    Variable,
-    Vector,
-)
+from core_ir.loops import ir
 from core_ir.types import DType
 
 BYTE_DOTS = {DType.UINT8: "dot_u8_i8", DType.INT8: "dot_i8_i8"}
@@ -28,20 +17,20 @@ class LoopBuilder:
     """Collects the statements of a kernel's body, and names its variables and indices."""
 
     def __init__(self) -> None:
-        self._blocks: list[list[Statement]] = [[]]
+        self._blocks: list[list[ir.Statement]] = [[]]
         self._numbers = itertools.count()
         self._shared: ChainMap[Hashable, Expr] = ChainMap()
 
     @property
-    def body(self) -> Block:
+    def body(self) -> ir.Block:
         return tuple(self._blocks[0])
 
-    def emit(self, statement: Statement) -> None:
+    def emit(self, statement: ir.Statement) -> None:
         self._blocks[-1].append(statement)
 
     def let(self, value: Expr) -> Expr:
         """Evaluate `value` here, once."""
-        is_settled = isinstance(value, Variable) and not value.is_mutable
+        is_settled = isinstance(value, ir.Variable) and not value.is_mutable
         return value if is_settled or isinstance(value, Literal) else self._define(value, False)
 
     def shared(self, key: Hashable, make: Callable[[], Expr]) -> Expr:
@@ -51,17 +40,16 @@ class LoopBuilder:
             self._shared[key] = value
         return self._shared[key]
 
-    def variable(self, initial: Expr) -> Variable:
-        """Define a mutable variable."""
+    def variable(self, initial: Expr) -> ir.Variable:
         return self._define(initial, True)
 
-    def assign(self, variable: Variable, value: Expr) -> None:
-        self.emit(Assign(variable, splat(value, variable.lanes)))
+    def assign(self, variable: ir.Variable, value: Expr) -> None:
+        self.emit(ir.Assign(variable, splat(value, variable.lanes)))
 
     def index(self, value: Expr, extent: Dim) -> Dim:
         """Make an index, which offsets can use, of an int64 that is known to lie below `extent`."""
         index = self._fresh_index(extent)
-        self.emit(DefineIndex(index, value))
+        self.emit(ir.DefineIndex(index, value))
         return index.dim
 
     @contextmanager
@@ -74,7 +62,7 @@ class LoopBuilder:
         index = self._fresh_index(extent)
         with self._block() as body:
             yield index.dim
-        self.emit(For(index, tuple(body), is_parallel))
+        self.emit(ir.For(index, tuple(body), is_parallel))
 
     @contextmanager
     def tasks(self, extent: Dim) -> Iterator[Dim]:
@@ -82,7 +70,7 @@ class LoopBuilder:
         index = self._fresh_index(extent)
         with self._block() as body:
             yield index.dim
-        self.emit(For(index, tuple(body), is_parallel=True))
+        self.emit(ir.For(index, tuple(body), is_parallel=True))
 
     @contextmanager
     def when(self, condition: Expr | None) -> Iterator[None]:
@@ -92,7 +80,7 @@ class LoopBuilder:
             return
         with self._block() as body:
             yield
-        self.emit(If(condition, tuple(body)))
+        self.emit(ir.If(condition, tuple(body)))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -102,15 +90,17 @@ class LoopBuilder:
         self._shared = self._shared.parents
 
     @contextmanager
-    def _block(self) -> Iterator[list[Statement]]:
+    def _block(self) -> Iterator[list[ir.Statement]]:
         self._blocks.append([])
         with self.scope():
             yield self._blocks[-1]
         self._blocks.pop()
 
-    def _define(self, value: Expr, is_mutable: bool) -> Variable:
-        variable = Variable(value.dtype, f"v{next(self._numbers)}", is_mutable, lanes=value.lanes)
-        self.emit(Define(variable, value))
+    def _define(self, value: Expr, is_mutable: bool) -> ir.Variable:
+        variable = ir.Variable(
+            value.dtype, f"v{next(self._numbers)}", is_mutable, lanes=value.lanes
+        )
+        self.emit(ir.Define(variable, value))
         return variable
 
     def _fresh_index(self, extent: Dim) -> Symbol:
@@ -118,12 +108,12 @@ class LoopBuilder:
 
 
 def vector(*elements: Expr) -> Expr:
-    return Vector(elements[0].dtype, elements, lanes=len(elements))
+    return ir.Vector(elements[0].dtype, elements, lanes=len(elements))
 
 
 def splat(value: Expr, lanes: int) -> Expr:
     """Broadcast a scalar to a vector. One that has these lanes already stays as it is."""
-    return value if value.lanes == lanes else Vector(value.dtype, (value,), lanes=lanes)
+    return value if value.lanes == lanes else ir.Vector(value.dtype, (value,), lanes=lanes)
 
 
 def byte_dot(left: DType, a: Expr, b: Expr, total: Expr) -> Expr:
@@ -137,4 +127,4 @@ def byte_dot(left: DType, a: Expr, b: Expr, total: Expr) -> Expr:
 
 def shuffle(vectors: tuple[Expr, ...], picks: tuple[int, ...]) -> Expr:
     """Pick lanes of one or two vectors. A single pick gives a scalar."""
-    return Shuffle(vectors[0].dtype, vectors, picks, lanes=len(picks))
+    return ir.Shuffle(vectors[0].dtype, vectors, picks, lanes=len(picks))

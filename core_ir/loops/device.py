@@ -61,8 +61,6 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Split:
-    """A module after the host/device split."""
-
     host: Mapping[str, Kernel]
     """The mixed module's kernels, with a `Launch` in place of each `Grid`."""
     device: Mapping[str, Kernel]

@@ -22,7 +22,6 @@ _OPERATORS = {
 
 
 def kernel_text(name: str, kernel: ir.Kernel) -> str:
-    """A kernel as indented text."""
     parameters = [
         *(f"{b.name}: {b.dtype}" for b in kernel.buffers),
         *(s.text for s in kernel.sizes),

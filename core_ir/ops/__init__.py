@@ -1,66 +1,12 @@
 """The ops, each defined once. Importing this package registers them all."""
 
-from core_ir.ops import (
-    _computed,  # noqa: F401 - it declares how to read shapes that depend on data
-    _recurrent,  # noqa: F401 - it declares how to read RNN, GRU and LSTM
-    activation,
-    attention,
-    cumulative,
-    detection,
-    einsum,
-    elementwise,
-    gather,
-    generate,
-    integer,
-    layout,
-    linear,
-    matrices,
-    normalization,
-    overlap,
-    pool,
-    quantisation,
-    quantised,
-    random,
-    ranking,
-    reduction,
-    regions,
-    resize,
-    sampling,
-    scatter,
-    search,
-    slicing,
-    softmax,
-    spectra,
-)
+from importlib import import_module
 
-FAMILIES = (
-    elementwise,
-    activation,
-    reduction,
-    linear,
-    einsum,
-    overlap,
-    pool,
-    regions,
-    sampling,
-    softmax,
-    normalization,
-    attention,
-    layout,
-    slicing,
-    gather,
-    scatter,
-    search,
-    ranking,
-    detection,
-    cumulative,
-    matrices,
-    spectra,
-    resize,
-    generate,
-    random,
-    quantisation,
-    quantised,
-    integer,
+from core_ir.ops import _computed, _recurrent  # noqa: F401 - they only declare readers
+
+_FAMILIES = (
+    "elementwise activation reduction linear overlap pool sampling normalization attention layout"
+    " slicing indexing search spectra resize generate random quantisation quantised"
 )
+FAMILIES = tuple(import_module(f"{__name__}.{name}") for name in _FAMILIES.split())
 """The modules that define ops, in the manual's order."""

@@ -11,18 +11,8 @@ from core_ir.builder import Builder
 from core_ir.dim import Dim, product
 from core_ir.errors import UnsupportedError
 from core_ir.graph import Value
-from core_ir.ops._common import (
-    by_axis,
-    converted,
-    counting,
-    cut,
-    integer,
-    integers,
-    require,
-    require_length,
-    reshaped,
-    wide_type,
-)
+from core_ir.ops._checks import by_axis, require, require_length
+from core_ir.ops._common import converted, counting, cut, integer, integers, reshaped, wide_type
 from core_ir.ops.layout import expanded_shape
 from core_ir.spelling import Results, Use, reader_of, reads_computed
 from core_ir.types import DType, Shape

@@ -13,18 +13,8 @@ from core_ir.builder import Builder
 from core_ir.control import while_node
 from core_ir.dim import Dim
 from core_ir.graph import Function, Value
-from core_ir.ops._common import (
-    converted,
-    counting,
-    cut,
-    integer,
-    require,
-    require_choice,
-    require_kind,
-    require_shape,
-    reshaped,
-    widened_float,
-)
+from core_ir.ops._checks import require, require_choice, require_kind, require_shape
+from core_ir.ops._common import converted, counting, cut, integer, reshaped, widened_float
 from core_ir.spelling import Results, Use, flag, reads
 from core_ir.types import DType, Shape, TensorType
 

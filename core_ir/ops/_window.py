@@ -7,7 +7,7 @@ from typing import Any
 from core_ir.compute import Tensor, compute, reshape
 from core_ir.dim import Dim, ceil_div, maximum, minimum, product
 from core_ir.expr import Expr
-from core_ir.ops._common import require, require_choice, require_length
+from core_ir.ops._checks import require, require_choice, require_length
 from core_ir.shapes import same
 from core_ir.types import Shape, Typed
 

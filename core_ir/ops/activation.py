@@ -7,15 +7,8 @@ from core_ir.compute import Tensor, pointwise, reshape
 from core_ir.expr import Expr, apply, clamp, select
 from core_ir.graph import Value
 from core_ir.op import composite, primitive
-from core_ir.ops._common import (
-    converted,
-    float_type,
-    formula,
-    require_broadcasts_to,
-    require_choice,
-    require_kind,
-    wide_type,
-)
+from core_ir.ops._checks import require_broadcasts_to, require_choice, require_kind
+from core_ir.ops._common import converted, float_type, formula, wide_type
 from core_ir.spelling import Results, Use, reads
 
 

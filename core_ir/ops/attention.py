@@ -8,15 +8,12 @@ from core_ir.builder import Builder
 from core_ir.dim import Dim, maximum
 from core_ir.graph import Value
 from core_ir.op import composite
+from core_ir.ops._checks import require, require_at_most, require_broadcasts_to, require_kind
 from core_ir.ops._common import (
     converted,
     counting,
     cut,
     integer,
-    require,
-    require_at_most,
-    require_broadcasts_to,
-    require_kind,
     reshaped,
     split_heads,
     wide_type,

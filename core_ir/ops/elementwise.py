@@ -9,7 +9,8 @@ from core_ir.compute import Tensor, cast, pointwise
 from core_ir.expr import Expr, apply, as_expr, select
 from core_ir.graph import Node, Value
 from core_ir.op import primitive
-from core_ir.ops._common import converted, formula, require, require_choice, require_kind, wide_type
+from core_ir.ops._checks import require, require_choice, require_kind
+from core_ir.ops._common import converted, formula, wide_type
 from core_ir.spelling import Results, Use, needs_opset, reads
 from core_ir.types import DType
 
@@ -19,8 +20,7 @@ def _unary(name: str, kinds: str, element: Callable[[Expr], Expr], doc: str) -> 
         require_kind(kinds, x)
         return pointwise(element, x)
 
-    definition.__doc__ = doc
-    primitive(name)(definition)
+    primitive(name, doc)(definition)
 
 
 def _binary(name: str, kinds: str, element: Callable[[Expr, Expr], Expr], doc: str) -> None:
@@ -28,8 +28,7 @@ def _binary(name: str, kinds: str, element: Callable[[Expr, Expr], Expr], doc: s
         require_kind(kinds, a, b)
         return pointwise(element, a, b)
 
-    definition.__doc__ = doc
-    primitive(name)(definition)
+    primitive(name, doc)(definition)
 
 
 def _sign(x: Expr) -> Expr:

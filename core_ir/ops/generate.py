@@ -10,7 +10,8 @@ from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, Scalar, as_expr, select
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import primitive
-from core_ir.ops._common import only, require, wide_type
+from core_ir.ops._checks import only, require
+from core_ir.ops._common import wide_type
 from core_ir.shapes import flatten
 from core_ir.spelling import Contents, Results, Use, reads, writes
 from core_ir.types import Array, DType, Shape, TensorType

@@ -10,14 +10,8 @@ from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import composite, primitive
-from core_ir.ops._common import (
-    normal_axes,
-    require,
-    require_axes,
-    require_choice,
-    require_length,
-    reshaped,
-)
+from core_ir.ops._checks import normal_axes, require, require_axes, require_choice, require_length
+from core_ir.ops._common import reshaped
 from core_ir.shapes import broadcast, normal_axis, require_extent_broadcasts, same
 from core_ir.spelling import Results, Use, reads, writes
 from core_ir.types import Shape, require_rank

@@ -10,7 +10,7 @@ from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr
 from core_ir.graph import Value
 from core_ir.op import primitive
-from core_ir.ops._common import require, require_kind, require_length
+from core_ir.ops._checks import require, require_kind, require_length
 from core_ir.ops._window import Slide, read_kernel, read_window, slides, split_pads
 from core_ir.ops.linear import biased
 from core_ir.shapes import same, unflatten

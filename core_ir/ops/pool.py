@@ -11,16 +11,8 @@ from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, identity_of
 from core_ir.graph import Value
 from core_ir.op import primitive
-from core_ir.ops._common import (
-    counting,
-    integer,
-    raised,
-    require,
-    require_channels,
-    require_kind,
-    require_length,
-    reshaped,
-)
+from core_ir.ops._checks import require, require_channels, require_kind, require_length
+from core_ir.ops._common import counting, integer, raised, reshaped
 from core_ir.ops._window import Slide, counted_taps, pooled_shape, read_window, slides, under_window
 from core_ir.ops.reduction import largest, mean, total
 from core_ir.spelling import Results, Use, flag, reads

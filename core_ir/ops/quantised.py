@@ -15,7 +15,7 @@ from core_ir.dim import Dim
 from core_ir.expr import Expr, apply
 from core_ir.graph import Node, Value
 from core_ir.op import find_op, primitive
-from core_ir.ops._common import require, require_axes, require_kind
+from core_ir.ops._checks import require, require_axes, require_kind
 from core_ir.ops._window import (
     convolution_window,
     convolved,

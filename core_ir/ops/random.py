@@ -16,7 +16,8 @@ from core_ir.dim import Dim
 from core_ir.expr import Expr, apply, as_expr
 from core_ir.graph import Value
 from core_ir.op import primitive
-from core_ir.ops._common import converted, require, require_kind, reshaped, wide_type
+from core_ir.ops._checks import require, require_kind
+from core_ir.ops._common import converted, reshaped, wide_type
 from core_ir.shapes import flatten
 from core_ir.spelling import Results, Use, reads, reads_computed
 from core_ir.types import DType, Shape

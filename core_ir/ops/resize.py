@@ -14,17 +14,16 @@ from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, apply, as_expr, clamp, select
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import primitive
-from core_ir.ops._common import (
+from core_ir.ops._checks import (
     by_axis,
-    float_type,
     normal_axes,
-    replaced,
     require,
     require_at_most,
     require_axes,
     require_choice,
     require_length,
 )
+from core_ir.ops._common import float_type, replaced
 from core_ir.ops.quantisation import limits
 from core_ir.ops.sampling import cubic_far, cubic_near
 from core_ir.spelling import Contents, Results, Use, reads, writes
@@ -202,8 +201,6 @@ def _nearest(
     coordinate: Callable[[AxisScaling, Dim], Ratio],
     rounding: Callable[[Dim, Dim], Dim],
 ) -> Tensor:
-    """Resample every axis by taking the nearest element."""
-
     def position(axis: int, i: Dim) -> Dim:
         return (
             scalings[axis].inside(rounding(*coordinate(scalings[axis], i)))

@@ -10,7 +10,7 @@ from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, Scalar
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import primitive
-from core_ir.ops._common import (
+from core_ir.ops._checks import (
     by_axis,
     only,
     require,

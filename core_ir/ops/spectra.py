@@ -13,17 +13,15 @@ from core_ir.dim import Dim, minimum, product
 from core_ir.expr import Expr, apply, as_expr, select
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import primitive
-from core_ir.ops._common import (
-    converted,
+from core_ir.ops._checks import (
     only,
-    replaced,
     require,
     require_at_most,
     require_axes,
     require_kind,
     require_positive,
-    reshaped,
 )
+from core_ir.ops._common import converted, replaced, reshaped
 from core_ir.shapes import normal_axis, same
 from core_ir.spelling import Contents, Results, Use, fixed, reads, reads_computed, writes
 from core_ir.types import DType

@@ -6,8 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from byoc_cutlass.driver import Driver, Graph, KernelLaunch
-from byoc_cutlass.gpu import GpuDriver
+from byoc_cutlass.driver import Driver, GpuDriver, Graph, KernelLaunch
 from core_ir.errors import RunError
 from core_ir.types import Array
 from json_runtime import Device

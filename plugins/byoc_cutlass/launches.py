@@ -117,7 +117,6 @@ def kernel_module(
 
 
 def kernel_of(module: RuntimeModule) -> DeviceKernel:
-    """Decode the kernel that a module holds."""
     try:
         return msgspec.msgpack.decode(zlib.decompress(module.data), type=DeviceKernel)
     except (zlib.error, msgspec.DecodeError) as error:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from byoc.generated import derived_name
+from byoc_cutlass.backend import RULES, activation_of
 from byoc_cutlass.instances import WIDE_ACCESS, GemmProblem, Precision
-from byoc_cutlass.rules import RULES, activation_of
 from core_ir.dim import Dim, product
 from core_ir.graph import Constant, Function, Node, Value
 from core_ir.pattern import Match, matches

@@ -75,8 +75,6 @@ def measured_tiles(problems: Collection[GemmProblem], arch: str) -> dict[GemmPro
 
 
 class _Tuner:
-    """Times tiles on the GPU, which it opens only when a problem is not remembered."""
-
     def __init__(self, arch: str, cleanup: ExitStack) -> None:
         self._arch, self._cleanup = arch, cleanup
 

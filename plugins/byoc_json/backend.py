@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from byoc.backend import Backend, EachOp, Reject, Rule, Verdict
+from byoc.backend import Backend, EachOp, Reject, Rule
 from byoc.codegen import to_json
 from byoc.generated import Generated
-from core_ir.graph import IRModule, Node
+from core_ir.graph import IRModule
 
 
 class JsonBackend(Backend):
@@ -15,11 +15,7 @@ class JsonBackend(Backend):
     takes_symbolic_sizes = True
 
     def rules(self) -> Sequence[EachOp]:
-        return [Rule.each_op(_is_defined)]
+        return [Rule.each_op(lambda node: node.foreign is None or Reject(node.foreign.reason))]
 
     def codegen(self, module: IRModule) -> Generated:
         return to_json(module, runtime="json")
-
-
-def _is_defined(node: Node) -> Verdict:
-    return node.foreign is None or Reject(node.foreign.reason)

@@ -7,7 +7,7 @@ from functools import partial
 from byoc.cache import DiskCache
 from byoc.generated import Generated
 from byoc.provisional import Machine, lower_module
-from byoc_llvm.arithmetic import byte_dot_of
+from byoc_llvm.assembly import byte_dot_of
 from byoc_llvm.compiler import TOOLCHAIN, compile_object
 from byoc_llvm.cpu import Cpu, find_cpu
 from byoc_llvm.render import ENTRY, render

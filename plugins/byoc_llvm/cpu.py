@@ -89,7 +89,6 @@ def find_cpu(name: str) -> Cpu:
 
 
 def native_level() -> Level:
-    """The best level that this CPU runs."""
     for level in LEVELS.values():
         if native_features().issuperset(level.needs):
             return level

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from byoc_llvm import arithmetic
-from byoc_llvm.arithmetic import byte_dot
-from byoc_llvm.assembly import INDEX, FunctionText, LlvmValue, Type, constant
+from byoc_llvm.assembly import INDEX, FunctionText, LlvmValue, Type, apply, byte_dot, cast, constant
 from byoc_llvm.compiler import function_attributes
 from byoc_llvm.cpu import Cpu, Level
 from core_ir.dim import Atom, Dim, Symbol, Symbolic, terms
@@ -158,7 +156,7 @@ class _Body:
             assert not isinstance(atom, Symbol), f"{atom} is used outside its scope"
             a, b = (LlvmValue(INDEX, self.index(dim)) for dim in (atom.left, atom.right))
             if atom.kind != "//":
-                result = arithmetic.apply(self.f, atom.kind, INDEX, [a, b]).name
+                result = apply(self.f, atom.kind, INDEX, [a, b]).name
             elif is_unsigned_division(atom):
                 result = self.f.named(f"udiv {a}, {b.name}")
             else:
@@ -168,7 +166,7 @@ class _Body:
 
     def _floor_divide(self, a: LlvmValue, b: LlvmValue) -> str:
         f = self.f
-        quotient, rest = (arithmetic.apply(f, name, INDEX, [a, b]) for name in ("div", "rem"))
+        quotient, rest = (apply(f, name, INDEX, [a, b]) for name in ("div", "rem"))
         is_negative = f.named(f"icmp slt i64 {f.named(f'xor {a}, {b.name}')}, 0")
         was_rounded_up = f.named(f"and i1 {is_negative}, {f.named(f'icmp ne {rest}, 0')}")
         return f.named(f"add {quotient}, {f.named(f'sext i1 {was_rounded_up} to i64')}")
@@ -205,7 +203,7 @@ class _Body:
 
     def _store(self, store: ir.Store, done: dict[Expr, LlvmValue]) -> None:
         value = self._value(store.value, done)
-        value = arithmetic.cast(self.f, value, value.type.in_memory.dtype)
+        value = cast(self.f, value, value.type.in_memory.dtype)
         address, alignment = self._address(store.buffer, store.offset), store.buffer.dtype.itemsize
         if store.mask is None:
             self.f.do(f"store {value}, ptr {address}, align {alignment}")
@@ -233,7 +231,7 @@ class _Body:
             case ir.Variable():
                 return LlvmValue(type_, self.names[expr])
             case ir.Load():
-                return arithmetic.cast(f, self._load(expr, done), expr.dtype)
+                return cast(f, self._load(expr, done), expr.dtype)
             case ir.Vector(elements=(element,)):
                 return self._in_all_lanes(element, expr.lanes, done)
             case ir.Vector():
@@ -252,7 +250,7 @@ class _Body:
         operands = [self._in_all_lanes(a, expr.lanes, done) for a in expr.arguments]
         if expr.function in BYTE_DOTS.values():
             return byte_dot(f, self.level, *operands)
-        return arithmetic.apply(f, expr.function, type_, operands)
+        return apply(f, expr.function, type_, operands)
 
     def _invoke(self, invoke: ir.Invoke) -> LlvmValue:
         f, table = self.f, self.names[invoke.table]

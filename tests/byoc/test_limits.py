@@ -10,7 +10,8 @@ import pytest
 import byoc
 from byoc.frontend import import_onnx
 from byoc.passes import fold
-from core_ir import dim, nesting, types
+from core_ir import control as nesting
+from core_ir import dim, types
 from core_ir.text import parse
 from support.onnx_cases import parse_onnx
 

@@ -1,8 +1,15 @@
 """The C toolkit: regions as calls of your C library, or as C99 rendered from the loop IR."""
 
-from byoc.codegen.c.calls import Call, Derived, DeviceHandle, Scratch, to_c_calls
 from byoc.codegen.c.compiler import Library, compile_library, missing_compiler
-from byoc.codegen.c.loops import compile_kernel, to_c_loops
+from byoc.codegen.c.regions import (
+    Call,
+    Derived,
+    DeviceHandle,
+    Scratch,
+    compile_kernel,
+    to_c_calls,
+    to_c_loops,
+)
 
 __all__ = [
     "Call",

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from byoc.codegen.c.arithmetic import RELATIONS, Arithmetic
 from byoc.codegen.c.syntax import Lines, as_operand, element_type, listed, literal, value_type
-from core_ir.dim import Atom, Dim, Symbol, terms
+from core_ir.dim import Atom, Dim, Symbol
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Apply, Expr, IndexValue, Literal, walk
 from core_ir.loops import ir
@@ -110,15 +110,7 @@ class FunctionBody:
 
     def index(self, dim: Dim) -> str:
         """The C for a size or an index. Each division, min and max is computed once."""
-        if isinstance(dim, int):
-            return literal(dim, DType.INT64)
-        text = ""
-        for monomial, coefficient in terms(dim):
-            factors = [self._atom(atom) for atom in monomial]
-            if abs(coefficient) != 1 or not factors:
-                factors.insert(0, str(abs(coefficient)))
-            text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
-        return text[3:] if text.startswith(" +") else f"-{text[3:]}"
+        return literal(dim, DType.INT64) if isinstance(dim, int) else dim.spelled(self._atom, " * ")
 
     def invocation(self, invoke: ir.Invoke) -> str:
         """The C for a call of another kernel, through the table of kernels."""

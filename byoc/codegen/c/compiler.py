@@ -126,8 +126,6 @@ def _compile(library: Library, runtime: str, generated: Mapping[str, bytes]) -> 
 
 @dataclass(frozen=True)
 class _Command:
-    """One command line of the C compiler."""
-
     compiler: Sequence[str]
     flags: Sequence[str]
     sources: Sequence[str]

@@ -69,7 +69,6 @@ def listed(head: str, items: Sequence[str], tail: str = "") -> str:
 
 
 def mentions(code: str, name: str) -> bool:
-    """Whether `name` occurs in `code` as a whole word."""
     return re.search(rf"\b{name}\b", code) is not None
 
 
@@ -84,8 +83,6 @@ def function(signature: str, *statements: str) -> str:
 
 
 class Lines:
-    """Collects lines of C, indented by their blocks."""
-
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from core_ir.builder import Builder
 from core_ir.compute import Computed, Placeholder, Read, Reduce, Reshaped, Tensor
-from core_ir.dim import Dim, Symbol, product, substitute, symbols
+from core_ir.dim import Dim, Symbol, substitute, symbols
 from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, walk
 from core_ir.graph import Constant, Function, Node, Origin, Value
 from core_ir.op import find_op
 from core_ir.rewrite import inline_fused
-from core_ir.shapes import broadcast_index
+from core_ir.shapes import broadcast_index, extents
 from core_ir.types import DType, Shape
 
 
@@ -242,15 +242,6 @@ def symbols_used(expr: Expr) -> tuple[Symbol, ...]:
         elif isinstance(part, Reduce):
             dims += extents(part.axes)
     return symbols(*dims)
-
-
-def extents(axes: Iterable[Symbol]) -> Shape:
-    return tuple(axis.extent for axis in axes if axis.extent is not None)
-
-
-def size_of(axes: Iterable[Symbol]) -> Dim:
-    """How many points a loop nest over these axes visits."""
-    return product(extents(axes))
 
 
 def readers_of(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:

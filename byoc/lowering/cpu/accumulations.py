@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, extents, size_of
+from byoc.lowering.analysis.tensor_graph import Accumulation, Factor
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter, Position
@@ -24,7 +24,7 @@ from core_ir.dim import (
 )
 from core_ir.expr import Expr, as_expr
 from core_ir.loops.ir import Prefetch
-from core_ir.shapes import reshape_index
+from core_ir.shapes import extents, reshape_index, size_of
 
 _MANY_CHANNELS = 8
 """Fewer, like an image's three, are read faster where they lie than they are moved."""

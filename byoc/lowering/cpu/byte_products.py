@@ -25,8 +25,6 @@ from byoc.lowering.analysis.tensor_graph import (
     Weights,
     as_accumulation,
     as_factor,
-    extents,
-    size_of,
     symbols_used,
     terms_of,
     weights_under,
@@ -45,7 +43,6 @@ from core_ir.compute import (
     Reshaped,
     Tensor,
     compute,
-    index_over,
     reduce_axes,
     reshape,
 )
@@ -55,6 +52,7 @@ from core_ir.graph import Constant
 from core_ir.loops.builder import byte_dot
 from core_ir.ops.quantisation import limits
 from core_ir.reference import evaluate_tensors
+from core_ir.shapes import extents, index_over, size_of
 from core_ir.types import DType, TensorType
 
 _WORD = DType.INT32

@@ -22,24 +22,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import (
-    Accumulation,
-    Factor,
-    extents,
-    size_of,
-    weights_under,
-)
+from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, weights_under
 from byoc.lowering.cpu.accumulations import Epilogue, OperandAccess, padded_operand
 from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter
-from byoc.lowering.emit.nests import (
-    contiguous_run,
-    is_worth_threads,
-    memory_order,
-    point_at,
-    tile_start,
-)
+from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, memory_order, tile_start
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout
 from core_ir.compute import compute
@@ -47,7 +35,7 @@ from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, proves_at_most,
 from core_ir.expr import Expr, as_expr, multiply_add
 from core_ir.loops.builder import splat
 from core_ir.loops.ir import Load, Prefetch, Variable
-from core_ir.shapes import flatten, unflatten
+from core_ir.shapes import extents, flatten, point_at, size_of, unflatten
 
 _UNROLL = 4
 _SHALLOW = 4

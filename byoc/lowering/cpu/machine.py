@@ -19,8 +19,6 @@ class ByteDot:
 
 @dataclass(frozen=True)
 class Machine:
-    """A CPU's vectors and cache, and the trade-offs that schedules may make on it."""
-
     vector_bytes: int
     """The width of a vector register. 0 asks for scalar code."""
     registers: int

@@ -30,8 +30,6 @@ from json_runtime.module import RuntimeModule
 
 @dataclass(frozen=True)
 class LoweredModule:
-    """The kernels of a target's regions, ready for a renderer."""
-
     regions: Mapping[str, LoweredRegion]
 
     @property

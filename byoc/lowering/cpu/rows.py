@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import extents, reduced_axes, size_of, weights_under
+from byoc.lowering.analysis.tensor_graph import reduced_axes, weights_under
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.transposes import Transposition, as_transposition
 from byoc.lowering.emit.emitter import Emitter, Position
@@ -27,7 +27,6 @@ from byoc.lowering.emit.nests import (
     contiguous_run,
     is_worth_threads,
     natural_order,
-    point_at,
     scalar_nest,
     vector_nest,
 )
@@ -37,7 +36,7 @@ from core_ir.compute import Computed, Joined, Reduce, Tensor
 from core_ir.dim import Dim, Symbol, bounds, ceil_div, minimum, product, stride
 from core_ir.expr import Expr, apply, as_expr, identity_of, select
 from core_ir.loops.builder import splat
-from core_ir.shapes import broadcast_index
+from core_ir.shapes import broadcast_index, extents, point_at, size_of
 from core_ir.traversal import post_order
 from core_ir.types import Shape
 

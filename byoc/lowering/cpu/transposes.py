@@ -13,18 +13,12 @@ Gathering lane by lane would use one element of each cache line.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from byoc.lowering.analysis.tensor_graph import extents, size_of
 from byoc.lowering.emit.emitter import Emitter, Position
-from byoc.lowering.emit.nests import (
-    contiguous_run,
-    is_worth_threads,
-    point_at,
-    scalar_nest,
-    tile_start,
-)
+from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, scalar_nest, tile_start
 from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, stride
 from core_ir.expr import Expr
 from core_ir.loops.builder import shuffle, splat
+from core_ir.shapes import extents, point_at, size_of
 
 _SMALLEST_SIDE = 4
 

@@ -19,13 +19,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import (
-    Accumulation,
-    Factor,
-    extents,
-    size_of,
-    weights_under,
-)
+from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, weights_under
 from byoc.lowering.cpu.accumulations import Epilogue, rearranged
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import materialise
@@ -36,6 +30,7 @@ from core_ir.dim import Dim, Symbol, proves_at_most, substitute
 from core_ir.expr import apply, as_expr, identity_of, multiply_add
 from core_ir.loops.builder import splat
 from core_ir.loops.ir import Variable
+from core_ir.shapes import extents, size_of
 
 _TILE = 7
 _MAX_UNROLLED_TAPS = 11

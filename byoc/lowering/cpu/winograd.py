@@ -20,13 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import (
-    Weights,
-    as_accumulation,
-    extents,
-    size_of,
-    weights_under,
-)
+from byoc.lowering.analysis.tensor_graph import Weights, as_accumulation, weights_under
 from byoc.lowering.cpu.accumulations import Epilogue, channels_last, rearranged
 from byoc.lowering.cpu.gemm import MatrixProduct, lower_product
 from byoc.lowering.cpu.machine import Machine
@@ -39,7 +33,7 @@ from core_ir.dim import Dim, Symbol, ceil_div, product, stride
 from core_ir.expr import Expr, apply
 from core_ir.graph import Constant
 from core_ir.reference import evaluate_tensors
-from core_ir.shapes import flatten
+from core_ir.shapes import extents, flatten, size_of
 from core_ir.types import Array, DType, Shape, TensorType
 
 _TAPS = 3

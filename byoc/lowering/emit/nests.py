@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import extents, reduced_axes
+from byoc.lowering.analysis.tensor_graph import reduced_axes
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.storage import BufferLayout, Order, Storage, row_major
-from core_ir.compute import Tensor, index_over
+from core_ir.compute import Tensor
 from core_ir.dim import (
     Dim,
     Symbol,
@@ -25,7 +25,7 @@ from core_ir.dim import (
     substitute,
 )
 from core_ir.expr import Expr, as_expr
-from core_ir.shapes import broadcast_index, unflatten
+from core_ir.shapes import broadcast_index, index_over, unflatten
 from core_ir.types import Shape
 
 ENOUGH_TASKS = 16
@@ -80,11 +80,6 @@ def vector_nest(
         if is_whole is not None:
             with e.when(~is_whole), e.lanes(width, rest) as lane:
                 yield (*rows, *unflatten(extent - rest + lane, inner))
-
-
-def point_at(axes: Sequence[Symbol], position: Dim) -> dict[Symbol, Dim]:
-    """The value of each axis at a row-major position among them."""
-    return dict(zip(axes, unflatten(position, extents(axes)), strict=True))
 
 
 def contiguous_run(axes: Sequence[Symbol], offsets: Sequence[Dim]) -> int:

@@ -47,8 +47,6 @@ class Strip(BufferLayout):
 
 @dataclass(frozen=True)
 class Precomputed:
-    """A constant that lowering made, and the definition that made it from `weights`."""
-
     tensor: Tensor
     weights: Weights
     argument: NamedConstant

@@ -1,35 +1,111 @@
-"""The three kernels of a device: by element, by tile and by row.
+"""From a region to launches, by the three kernels of a device: by element, by tile and by row.
 
 They only say which loops are parallel, with the axis that is contiguous in memory innermost.
 `core_ir.loops.device` then gives those loops to blocks and threads.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
+from byoc.generated import Result
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import extents, reduced_axes, size_of
+from byoc.lowering.analysis.tensor_graph import permutation, reduced_axes, tensor_graph
 from byoc.lowering.emit.emitter import Emitter, Position
-from byoc.lowering.emit.nests import IterationSpace, constantly, contiguous_run, point_at
-from byoc.lowering.emit.region import KernelList
-from byoc.lowering.emit.storage import BufferLayout
-from core_ir.compute import Computed, Reduce, Tensor
+from byoc.lowering.emit.nests import IterationSpace, constantly, contiguous_run, natural_order
+from byoc.lowering.emit.region import (
+    BoundKernel,
+    KernelList,
+    lower_joined,
+    lower_procedure,
+    schedule_region,
+)
+from byoc.lowering.emit.storage import BufferLayout, row_major
+from core_ir.compute import Computed, Joined, Procedure, Reduce, Tensor
 from core_ir.dim import Dim, Symbol, bounds, ceil_div, product, proves_at_most, stride, symbols
 from core_ir.expr import Expr, apply, as_expr, identity_of
-from core_ir.loops.device import Geometry
-from core_ir.loops.ir import Allocate, Buffer, Combine, Load, Store
-from core_ir.shapes import unflatten
-from core_ir.types import Shape
+from core_ir.graph import Constant, Function, Node
+from core_ir.loops.device import Geometry, to_host_and_device
+from core_ir.loops.ir import Allocate, Buffer, Combine, Kernel, Launch, Load, Store
+from core_ir.shapes import extents, point_at, size_of, unflatten
+from core_ir.types import Array, Shape
 
 TILE = 32
 SHORTEST_SHARED = 16
 """A shorter row, or side of a transposition, would leave most of a warp idle."""
-
 _Axes = Sequence[Symbol]
 
 
-def space_of(kernels: KernelList[Geometry], group: FusionGroup) -> IterationSpace:
+@dataclass(frozen=True)
+class DeviceStep:
+    launch: Launch
+    kernel: Kernel
+    """Its body is one `Grid`."""
+    step: BoundKernel
+    """`step.call(symbol)` is the call that stands for the launch."""
+
+
+@dataclass(frozen=True)
+class DeviceRegion:
+    """A region's launches in order, the constants that they read, and those that they rely on."""
+
+    steps: tuple[DeviceStep, ...]
+    constants: Mapping[str, Array]
+    baked: frozenset[str]
+
+
+def lower_for_device(region: Function, geometry: Geometry) -> DeviceRegion:
+    """Fuse, schedule and split a region whose ops have definitions, none of them sequential."""
+    lowered = schedule_region(region, geometry, _lower_group, _copy_into)
+    steps = {f"{region.name}_{n}": step for n, step in enumerate(lowered.steps)}
+    modules = to_host_and_device({name: step.kernel for name, step in steps.items()}, geometry)
+    launched = tuple(
+        DeviceStep(launch, modules.device[launch.kernel], steps[name])
+        for name, host in modules.host.items()
+        for launch in host.body
+        if isinstance(launch, Launch)
+    )
+    return DeviceRegion(launched, lowered.constants, lowered.baked)
+
+
+def why_sequential(node: Node) -> str | None:
+    """Why a node that has a definition cannot be spread over threads, if it cannot."""
+    params = dict.fromkeys(x for x in node.inputs if x and not isinstance(x, Constant))
+    graph = tensor_graph(Function(node.op, tuple(params), (node,), node.outputs))
+    if any(isinstance(tensor, Procedure) for tensor in graph.origins):
+        return f"{node.op} is defined by sequential loops, which one thread would have to run"
+    return None
+
+
+def _lower_group(kernels: KernelList[Geometry], group: FusionGroup) -> None:
+    root = group.root
+    if isinstance(root, Procedure):
+        lower_procedure(kernels, root)
+    elif isinstance(root, Joined):
+        lower_joined(kernels, root, _copy_into)
+    elif kernels.storage.find(root) is None:
+        space = _space_of(kernels, group)
+        output = _place(kernels, group, space)
+        _add_kernel(kernels, group, space, output)
+        kernels.storage.record(root, output)
+
+
+def _place(
+    kernels: KernelList[Geometry], group: FusionGroup, space: IterationSpace
+) -> BufferLayout:
+    """Find memory for a root: in its main input's order, or in the result that transposes it."""
+    root, storage = group.root, kernels.storage
+    if group.wanted_order:
+        for view, position in storage.results.items():
+            if view.sources == (root,) and permutation(view) and view.type.size == root.type.size:
+                storage.record(view, BufferLayout(Result(position), view.type, row_major(view)))
+                return BufferLayout(Result(position), root.type, group.wanted_order)
+    if group.accumulation and len(group.accumulation.factors) > 1:
+        return storage.place(root, group.wanted_order or row_major(root))
+    return storage.place(root, group.wanted_order or natural_order(kernels.storage, root, space))
+
+
+def _space_of(kernels: KernelList[Geometry], group: FusionGroup) -> IterationSpace:
     """A group's iteration space. A gathered table or a window counts as its main input.
 
     That holds even if a list of indices is larger.
@@ -43,7 +119,7 @@ def space_of(kernels: KernelList[Geometry], group: FusionGroup) -> IterationSpac
     return replace(space, accesses=indirect or space.accesses)
 
 
-def add_kernel(
+def _add_kernel(
     kernels: KernelList[Geometry],
     group: FusionGroup,
     space: IterationSpace,
@@ -65,12 +141,12 @@ def add_kernel(
             kernel.by_element(axes)
 
 
-def copy_into(
+def _copy_into(
     kernels: KernelList[Geometry], tensor: Tensor, output: BufferLayout, start: Shape | None = None
 ) -> None:
     """Add the kernel that writes all of `tensor` to `output`, from the index `start` on."""
     group = FusionGroup([tensor])
-    add_kernel(kernels, group, space_of(kernels, group), output, start)
+    _add_kernel(kernels, group, _space_of(kernels, group), output, start)
 
 
 def _transposed(
@@ -86,8 +162,6 @@ def _transposed(
 
 @dataclass(frozen=True)
 class _GridKernel:
-    """Emits a group's parallel loops, in one of the three ways."""
-
     e: Emitter
     group: FusionGroup
     space: IterationSpace

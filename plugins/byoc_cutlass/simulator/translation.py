@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from byoc_cutlass.simulator import arithmetic, cooperation, engine, ptx  # noqa: F401 - their rules
+from byoc_cutlass.simulator import engine, instructions, ptx  # noqa: F401 - for its rules
 from byoc_cutlass.simulator.assembler import (
     RULES,
     Address,

@@ -4,18 +4,11 @@ import numpy as np
 import pytest
 
 import byoc
-from byoc_cutlass.cutting import Cut, TemplateCall
+from byoc_cutlass.codegen import Cut, TemplateCall
 from byoc_cutlass.instances import EpilogueActivation
 from byoc_cutlass.products import rewrite_products
 from core_ir.evaluate import evaluate
-from support.cutlass import (
-    TOLERANCES,
-    assert_close,
-    build,
-    model,
-    networks,
-    simulated,
-)
+from support.cutlass import TOLERANCES, assert_close, build, model, networks, simulated
 from support.launching import needs_simulator
 
 WINDOW = "strides=[1, 1], dilations=[1, 1], pads=[1, 1, 1, 1]"

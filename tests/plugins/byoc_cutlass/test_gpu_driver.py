@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import byoc
-from byoc_cutlass.gpu import GpuDriver
+from byoc_cutlass.driver import GpuDriver
 from byoc_cutlass.launches import kernel_of
 from json_runtime.format.artifact import read_artifact
 from support.launching import LOOKUP_FEEDS, lookup_artifact, needs_simulator

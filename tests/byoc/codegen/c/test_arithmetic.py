@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from byoc.codegen.c.compiler import Library, compile_unit
-from byoc.codegen.c.loops import add_kernel
+from byoc.codegen.c.regions import add_kernel
 from byoc.codegen.c.unit import TranslationUnit
 from core_ir.dim import Symbol, maximum, minimum, symbol
 from core_ir.errors import UnsupportedError

@@ -1,9 +1,9 @@
-"""Regions as calls of a vendor's C functions."""
+"""Regions as C: calls of a vendor's functions, or loops for every op that has a definition."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,10 +22,15 @@ from byoc.generated import (
     Temporary,
     derived_name,
 )
+from byoc.lowering.cpu.machine import Machine
+from byoc.lowering.cpu.module import lower_module
 from core_ir.dim import Dim, Symbolic, symbols
 from core_ir.errors import PluginError
 from core_ir.graph import FUSED, Constant, Function, IRModule, Node, Value
+from core_ir.loops.analysis import parallel_loop, without_dead_code, written_in
+from core_ir.loops.ir import Kernel
 from core_ir.types import Array, DType, TensorType
+from json_runtime.module import RuntimeModule
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +83,6 @@ def to_c_calls(module: IRModule, library: Library, **handlers: Handler) -> Gener
 
 
 class _CallWriter:
-    """Turns regions into calls of kernels, each of which makes one C call."""
-
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         self.unit = TranslationUnit()
         self.constants: dict[str, Array] = {}
@@ -178,3 +181,36 @@ def _number(operand: object, body: FunctionBody) -> str:
         case int() | Symbolic():
             return body.index(operand)
     raise PluginError(f"a Call cannot pass {operand!r:.60} to C; an array goes in a Derived")
+
+
+def to_c_loops(module: IRModule, *flags: str, saves_memory: bool = False) -> Generated:
+    """Do a whole `codegen`: fuse, schedule, render as C, and compile with these flags."""
+    machine = Machine(
+        vector_bytes=0, registers=16, cache_bytes=256 * 1024, saves_memory=saves_memory
+    )
+    lowered, unit = lower_module(module, machine), TranslationUnit()
+    prefix = f"{module.regions[0].target}"
+    symbols = lowered.symbols(lambda kernel: add_kernel(unit, prefix, kernel))
+    return lowered.generated(compile_unit(unit, Library(flags=flags, reentrant=True)), symbols)
+
+
+def compile_kernel(kernel: Kernel, *flags: str) -> RuntimeModule:
+    """Render one scalar kernel as C, and compile it to a module."""
+    unit = TranslationUnit()
+    add_kernel(unit, "kernel", kernel)
+    (module,) = compile_unit(unit, Library(flags=flags, reentrant=True))
+    return module
+
+
+def add_kernel(unit: TranslationUnit, prefix: str, kernel: Kernel) -> str:
+    """Render a scalar kernel, and return its symbol."""
+    kernel = replace(kernel, body=without_dead_code(kernel.body))
+    written = set(written_in(kernel.body))
+    pointers = {b.name: pointer_type(b.dtype, is_written=b in written) for b in kernel.buffers}
+    signature = Signature(pointers, kernel.sizes, overlapping={b.name for b in kernel.overlapping})
+    body = unit.body(signature)
+    if loop := parallel_loop(kernel):
+        body.loop(loop, "begin", "end")
+        return unit.add(prefix, signature, body, tasks=loop.extent)
+    body.block(kernel.body)
+    return unit.add(prefix, signature, body)
