@@ -1,5 +1,6 @@
 """All that depends on the CPU: the levels that code can be built for, and the one that is here."""
 
+import ctypes
 import platform
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,6 +9,9 @@ from pathlib import Path
 from core_ir.errors import UnsupportedError
 
 _KIB = 1024
+_AT_HWCAP = 16
+_HWCAP_BITS = {"dotprod": 20}
+"""Where Linux reports an AArch64 feature. LLVM's own list of the host's lacks these."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,16 @@ def native_features() -> frozenset[str]:
     """This CPU's architecture, and its features as LLVM names them."""
     import llvmlite.binding as llvm
 
-    present = (name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
-    return frozenset([platform.machine(), *present])
+    if (architecture := platform.machine()) == "aarch64":
+        features = {name: _hwcap() >> bit & 1 for name, bit in _HWCAP_BITS.items()}
+    else:
+        features = llvm.get_host_cpu_features()
+    return frozenset([architecture, *(name for name, is_present in features.items() if is_present)])
+
+
+def _hwcap() -> int:
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return int(getauxval(_AT_HWCAP))
 
 
 def _private_cache_bytes() -> int | None:

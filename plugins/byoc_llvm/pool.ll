@@ -1,7 +1,9 @@
-; The thread pool, and the loop over a table of calls. pool.py fills in SPIN_HINT.
+; The thread pool, and the loop over a table of calls. runtime.py fills in SPIN_HINT.
 ;
 ; A job is cut into chunks, and each thread is dealt a contiguous share, so that it meets the same
-; data in one kernel after another. A thread that finishes its share takes chunks from the others'.
+; data in one kernel after another. A thread that finishes its share takes chunks from the shares
+; that follow it. A worker gives up after three empty ones in a row, so that a job's traffic between
+; cores grows with their number and not with its square. The caller alone visits every share.
 ; A job is over when its chunks are done, whether or not every worker has woken up for it.
 
 %Context = type { i32, i32, ptr, ptr, i64 }
@@ -167,8 +169,8 @@ exit:
   ret ptr null
 }
 
-; Run chunks until no share has any. The job's fields are read only while holding one of its
-; chunks: until that is reported done, the job cannot be replaced.
+; Run the chunks of a thread's own share, and then of others. The job's fields are read only while
+; holding one of its chunks: until that is reported done, the job cannot be replaced.
 define internal void @work(ptr %pool, i64 %self) {
 entry:
   %task.at = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 1
@@ -179,10 +181,12 @@ entry:
   %done.at = getelementptr %Pool, ptr %pool, i64 0, i32 1, i32 0
   %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 1, i32 1
   %threads = load i64, ptr %threads.at
+  %is.caller = icmp eq i64 %self, 0
+  %patience = select i1 %is.caller, i64 %threads, i64 3
   br label %claim
 claim:
-  %owner = phi i64 [%self, %entry], [%owner, %run], [%owner, %failed], [%neighbour, %move]
-  %finished = phi i64 [0, %entry], [%one.more, %run], [%one.more, %failed], [%finished, %move]
+  %owner = phi i64 [%self, %entry], [%owner, %run], [%owner, %failed], [%neighbour, %peek]
+  %finished = phi i64 [0, %entry], [%one.more, %run], [%one.more, %failed], [%finished, %peek]
   %share.at = getelementptr %Pool, ptr %pool, i64 0, i32 3, i64 %owner
   %share = atomicrmw add ptr %share.at, i64 1 acquire
   %chunk = and i64 %share, 4294967295
@@ -206,11 +210,24 @@ failed:
   store atomic i32 %status, ptr %status.at monotonic, align 4
   br label %claim
 move:
-  %following = add i64 %owner, 1
+  %emptied = phi i64 [%owner, %claim], [%neighbour, %pass]
+  %misses = phi i64 [0, %claim], [%more.misses, %pass]
+  %following = add i64 %emptied, 1
   %wraps = icmp eq i64 %following, %threads
   %neighbour = select i1 %wraps, i64 0, i64 %following
   %is.round = icmp eq i64 %neighbour, %self
-  br i1 %is.round, label %finish, label %claim
+  br i1 %is.round, label %finish, label %peek
+peek: ; A load leaves the line in the other cores' caches, which a failed claim would not.
+  %other.at = getelementptr %Pool, ptr %pool, i64 0, i32 3, i64 %neighbour
+  %other = load atomic i64, ptr %other.at monotonic, align 8
+  %other.next = and i64 %other, 4294967295
+  %other.end = lshr i64 %other, 32
+  %has.chunks = icmp ult i64 %other.next, %other.end
+  br i1 %has.chunks, label %claim, label %pass
+pass:
+  %more.misses = add i64 %misses, 1
+  %goes.on = icmp ult i64 %more.misses, %patience
+  br i1 %goes.on, label %move, label %finish
 finish:
   %was.idle = icmp eq i64 %finished, 0
   br i1 %was.idle, label %exit, label %report

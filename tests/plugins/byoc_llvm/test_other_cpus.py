@@ -9,6 +9,7 @@ import pytest
 
 import byoc
 from byoc.generated import NamedConstant, Param, Result
+from byoc_llvm import cpu
 from byoc_llvm.codegen import generate
 from byoc_llvm.cpu import LEVELS
 from byoc_llvm.runtime import pool_object
@@ -69,6 +70,14 @@ def test_each_level_gets_its_own_vectors(name):
     (kernel,) = byoc.partition_and_build(module, host=f"llvm:cpu={name}").modules
     assert f"llvm.fmuladd.v{LEVELS[name].vector_bytes // 4}f32" in kernel.sources[".ll"]
     assert kernel.data.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("hwcap", "level"), [(0x1000FF, "neondot"), (0xFF, "neon")])
+def test_dot_products_are_found_where_linux_reports_them(hwcap, level, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(cpu, "_hwcap", lambda: hwcap)
+    monkeypatch.setattr(cpu, "native_features", cpu.native_features.__wrapped__)
+    assert cpu.native_level() == LEVELS[level]
 
 
 def test_code_for_another_cpu_is_refused_at_load():
