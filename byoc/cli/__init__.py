@@ -1,8 +1,16 @@
 """The `byoc` command. Each subcommand imports the compiler only if it needs it."""
 
+import sys
 from typing import Any
 
 import click
+
+from core_ir.errors import ByocError
+
+try:  # which fails on any system but Linux, and so comes before the subcommands
+    import json_runtime.system  # noqa: F401
+except ByocError as error:
+    sys.exit(f"error: {error}")
 
 from byoc.cli.build import build, export_c
 from byoc.cli.cache import cache
@@ -12,7 +20,6 @@ from byoc.cli.profile import profile
 from byoc.cli.run import run
 from byoc.cli.terminal import show_error
 from byoc.cli.verify import verify
-from core_ir.errors import ByocError
 
 
 class _ErrorReportingGroup(click.Group):

@@ -92,6 +92,7 @@ def link(
         host_runtime,
         DEVICES.packages_of(program.devices) | RUNTIMES.packages_of(runtimes),
         usage_of(partitioned, codes, program, store),
+        versions=DEVICES.versions_of(program.devices) | RUNTIMES.versions_of(runtimes),
     )
 
 

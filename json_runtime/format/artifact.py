@@ -62,6 +62,8 @@ class Artifact:
     """The package that provided each runtime and device at build time, where one did."""
     functions: Mapping[str, Mapping[str, MemoryUsage]] = field(repr=False)
     """For `main` and each region, by device."""
+    versions: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Of each of `packages`, by its own name."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file. If that fails, whatever was at `path` stays as it was."""
@@ -103,6 +105,7 @@ class _Manifest(Record, frozen=True):
     constants: dict[str, StoredConstant]
     baked: tuple[str, ...]
     functions: dict[str, dict[str, MemoryUsage]]
+    versions: dict[str, str] = {}  # noqa: RUF012 - msgspec copies it for each record
 
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
@@ -125,6 +128,7 @@ def _manifest_of(artifact: Artifact) -> _Manifest:
         dict(artifact.constants.entries),
         tuple(sorted(artifact.baked)),
         {name: dict(usage) for name, usage in artifact.functions.items()},
+        dict(artifact.versions),
     )
 
 
@@ -146,6 +150,7 @@ def _from_members(members: Mapping[str, memoryview]) -> Artifact:
         manifest.host_runtime,
         manifest.packages,
         manifest.functions,
+        versions=manifest.versions,
     )
 
 

@@ -138,10 +138,11 @@ def start_devices(
         raise OptionError(f"the model has no device {unknown[0]!r}: it uses {used}")
     devices = {}
     for name in names:
-        device_type = DEVICES.find(name, artifact.packages.get(name))
-        typed = fill(device_type.Options, options.get(name, {}), f"the device {name!r}")
-        with blaming(name, "starting", "device"):
-            devices[name] = LoadedDevice(name, device_type(typed))
+        with DEVICES.loading(name, artifact):
+            device_type = DEVICES.find(name, artifact.packages.get(name))
+            typed = fill(device_type.Options, options.get(name, {}), f"the device {name!r}")
+            with blaming(name, "starting", "device"):
+                devices[name] = LoadedDevice(name, device_type(typed))
         cleanup.callback(devices[name].release)
     for buffer in artifact.program.buffers:
         if isinstance(buffer, Constant) and buffer.device in devices:

@@ -1,15 +1,16 @@
 """Finding runtimes and devices by name: those registered in this process, then those installed."""
 
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from core_ir.errors import PluginError
+from core_ir.errors import ArtifactError, PluginError, RunError
 from json_runtime.device import Device
+from json_runtime.format.artifact import Artifact
 from json_runtime.module import Runtime
 
 T = TypeVar("T")
@@ -57,6 +58,23 @@ class _Registry(Generic[T]):
         """The installed package that provides each of these, where one does."""
         installed = {entry.name: entry for entry in _installed(self._group)}
         return {name: _package(installed[name]) for name in names if name in installed}
+
+    def versions_of(self, names: Collection[str]) -> dict[str, str]:
+        """The version of each installed package that provides one of these."""
+        found = (entry.dist for entry in _installed(self._group) if entry.name in names)
+        return {package.name: package.version for package in dict.fromkeys(found) if package}
+
+    @contextmanager
+    def loading(self, name: str, artifact: Artifact) -> Iterator[None]:
+        """Add to a failure which version of the plugin's package the artifact was built with."""
+        try:
+            yield
+        except (ArtifactError, PluginError, RunError) as error:
+            if built := artifact.versions.get(package := artifact.packages.get(name, "")):
+                installed = self.versions_of([name]).get(package, built)
+                now = "" if installed == built else f", and {installed} is installed"
+                error.args = (f"{error} (the artifact was built with {package} {built}{now})",)
+            raise
 
     def _checked(self, name: str, plugin: object) -> type[T]:
         if not (isinstance(plugin, type) and issubclass(plugin, self._base)):

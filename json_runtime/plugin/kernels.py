@@ -44,9 +44,11 @@ class Kernels:
         self._cleanup = cleanup
         self._started: dict[tuple[str, str], _Started] = {}
         for module in artifact.modules:
-            self._load(module, {name: constants[name] for name in module.constants})
+            with RUNTIMES.loading(module.runtime, artifact):
+                self._load(module, {name: constants[name] for name in module.constants})
         is_native = any(isinstance(k.kernel, NativeKernel) for k in self.by_symbol.values())
-        self.pool = self._thread_pool(artifact.host_runtime) if is_native else None
+        with RUNTIMES.loading(artifact.host_runtime, artifact):
+            self.pool = self._thread_pool(artifact.host_runtime) if is_native else None
 
     def context(self, device: str) -> Context:
         """Make a context for native kernels that run on this device."""

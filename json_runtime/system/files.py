@@ -1,6 +1,7 @@
 """Opening the files that users name, and replacing them in one step."""
 
 import contextlib
+import fcntl
 import os
 import re
 import secrets
@@ -13,6 +14,7 @@ from typing import BinaryIO
 HEAD_BYTES = 1 << 16
 LFS_POINTER = b"version https://git-lfs"
 
+_DRAFT = ".byoc-{}.tmp"
 _ZIP = rb"PK\x03\x04.{26}"
 _OTHER_KINDS = {
     rb"\Z": "empty",
@@ -49,17 +51,38 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(_checked(path)))
     if target.exists() and not target.is_file():
         raise OSError("it is not a regular file")
-    draft = target.with_name(f".byoc-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("x+b") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+    _remove_stale_drafts(target.parent)
+    with _new_draft(target.parent) as (draft, file):
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _new_draft(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Open a temporary file, with a lock on it which shows that its writer is alive."""
+    while True:
+        draft = folder / _DRAFT.format(secrets.token_hex(8))
+        try:
+            with draft.open("x+b") as file:
+                with contextlib.suppress(OSError):  # with no locks, none is removed as stale either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # unless it was taken for stale just before the lock
+                    yield draft, file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _remove_stale_drafts(folder: Path) -> None:
+    """Remove the temporary files of writers that were killed."""
+    for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
 
 
 def reason_of(error: OSError) -> str:

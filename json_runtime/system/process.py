@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _repairs: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
 _held: list[Callable[[], object]] = []
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def after_fork(owner: T, repair: Callable[[T], None]) -> None:
@@ -48,13 +48,33 @@ os.register_at_fork(after_in_child=_repair_all)
 
 
 def usable_cores() -> int:
-    """The cores in this process's affinity mask, or its container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0))
+    """The cores in this process's affinity mask, or its tightest CPU quota if that is less."""
+    return min([len(os.sched_getaffinity(0)), *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """The CPU quota, in cores, of this process's cgroup and of each above it that has one.
+
+    A container may see its own cgroup at the root, and none of the folders that its path names.
+    """
     try:
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-    except (OSError, ValueError):  # no such file, or the quota is "max"
-        return cores
-    return min(cores, math.ceil(quota / period))
+        memberships = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if not controllers:  # cgroup v2
+            root, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                text = " ".join((root / group / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def _process_start_ns() -> int:

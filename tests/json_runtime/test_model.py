@@ -12,6 +12,7 @@ from byoc.generated import Generated, KernelCall, Param, Result
 from core_ir.errors import OptionError, PluginError, RunError
 from core_ir.graph import Origin
 from json_runtime import load
+from support.cgroups import CGROUPS, write_cgroups
 from support.toy_runtime import (
     Partitioned,
     ToyRuntime,
@@ -137,13 +138,14 @@ def test_an_input_with_a_default_may_be_left_out_or_replaced():
         assert model.run({"x": X, "w": X})[0].tolist() == [2, 8, 18, 32]
 
 
-def test_threads_default_to_the_usable_cores(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("files", "cores"), CGROUPS)
+def test_threads_default_to_the_usable_cores(files, cores, monkeypatch, tmp_path):
+    write_cgroups(tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
-    monkeypatch.setattr("json_runtime.system.process._CPU_QUOTA", tmp_path / "cpu.max")
-    for quota, expected in {"max 100000": 6, "250000 100000": 3, "900000 100000": 6}.items():
-        (tmp_path / "cpu.max").write_text(quota)
-        with registered(), load(shifted_negation()) as model:
-            assert model.threads == expected
+    monkeypatch.setattr("json_runtime.system.process._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("json_runtime.system.process._CGROUPS", tmp_path)
+    with registered(), load(shifted_negation()) as model:
+        assert model.threads == min(cores or 6, 6)
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", True, 10**6])
@@ -168,9 +170,12 @@ def test_an_installed_runtime_is_found_and_a_broken_one_named(tmp_path, monkeypa
     assert artifact.packages == {"toy": "byoc-toy"}
     assert load(artifact).run({"x": X})[0].tolist() == [0, -2, -6, -12]
     (info / "entry_points.txt").write_text("[byoc.runtimes]\ntoy = absent_module:Runtime")
+    (info / "METADATA").write_text("Name: byoc-toy\nVersion: 1.1\n")
     info.rename(info.with_name("byoc_toy-1.1.dist-info"))  # as an upgrade does
-    with pytest.raises(PluginError, match="'toy' of the package byoc-toy fails to import"):
-        load(artifact)
+    artifact.save(tmp_path / "toy.byoc")
+    versions = r"built with byoc-toy 1\.0, and 1\.1 is installed"
+    with pytest.raises(PluginError, match=f"of the package byoc-toy fails to import.*{versions}"):
+        load(tmp_path / "toy.byoc")
 
 
 @pytest.mark.parametrize(
