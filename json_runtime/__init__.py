@@ -1,6 +1,6 @@
 """All that a deployment needs: artifacts, runtimes and executors. It never imports the compiler."""
 
-from json_runtime.device import Device, DeviceTensor, NativeDevice
+from json_runtime.device import Device, DeviceTensor, NativeDevice, OpaqueDevice
 from json_runtime.execute.debug import Trace
 from json_runtime.execute.model import Model, load
 from json_runtime.format.artifact import Artifact
@@ -25,6 +25,7 @@ __all__ = [
     "KernelNode",
     "Model",
     "NativeDevice",
+    "OpaqueDevice",
     "Runtime",
     "RuntimeModule",
     "Trace",

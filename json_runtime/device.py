@@ -13,14 +13,14 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from core_ir.errors import RunError
 from core_ir.types import Array, TensorType
 from json_runtime import native
-from json_runtime.system.allocation import POISON, address_of, view
+from json_runtime.system.allocation import ALIGNMENT, POISON, address_of, view
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class DeviceTensor:
 
 Memory: TypeAlias = Array | DeviceTensor
 M = TypeVar("M", bound=Memory)
+Buffer = TypeVar("Buffer")
+
+_SPAN = 2**40
+"""The addresses that each buffer of an `OpaqueDevice` is given."""
 
 
 def viewed(memory: M, type_: TensorType, offset: int = 0) -> M:
@@ -59,6 +63,8 @@ class Device(ABC):
     fails by raising. No call is made for 0 bytes.
     """
 
+    alignment: ClassVar[int] = ALIGNMENT
+    """Every tensor lies a multiple of this many bytes into an allocation. A build reads it."""
     handle: int = 0
     """What its native kernels find in `Context.device`."""
     hardware: str = ""
@@ -73,7 +79,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
-        """Allocate memory and return its address. Align it as kernels need: offsets are added."""
+        """Allocate memory and return its address, a multiple of `alignment`. Offsets are added."""
 
     @abstractmethod
     def free(self, address: int) -> None: ...
@@ -107,6 +113,63 @@ class Device(ABC):
 
     def release(self) -> None:
         """Called when the model is closed, and all of its memory has been freed."""
+
+
+class OpaqueDevice(Device, Generic[Buffer]):
+    """A device whose memory has no addresses, only buffers such as OpenCL's `cl_mem`.
+
+    The executors are given made-up addresses, each of which stands for a buffer and an offset.
+    """
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self.__buffers: dict[int, Buffer] = {}
+        self.__freed: list[int] = []
+
+    @abstractmethod
+    def create(self, nbytes: int) -> Buffer:
+        """Allocate a buffer. It may be any object."""
+
+    @abstractmethod
+    def destroy(self, buffer: Buffer) -> None: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, source: Array) -> None:
+        """Copy a dense array to `offset` bytes into a buffer, as `upload` does."""
+
+    @abstractmethod
+    def read(self, target: Array, buffer: Buffer, offset: int) -> None:
+        """Copy from `offset` bytes into a buffer, as `download` does."""
+
+    def locate(self, tensor: DeviceTensor) -> tuple[Buffer | None, int]:
+        """Find a tensor's buffer, and its offset in bytes. An empty tensor has no buffer."""
+        return self.__place(tensor.address) if tensor.nbytes else (None, 0)
+
+    def allocate(self, nbytes: int) -> int:
+        if nbytes > _SPAN:
+            raise RunError(f"a buffer holds at most {_SPAN} bytes, not {nbytes}")
+        buffer = self.create(nbytes)
+        number = self.__freed.pop() if self.__freed else len(self.__buffers) + 1
+        self.__buffers[number] = buffer
+        return number * _SPAN
+
+    def free(self, address: int) -> None:
+        buffer, _ = self.__place(address)
+        del self.__buffers[address // _SPAN]
+        self.__freed.append(address // _SPAN)
+        self.destroy(buffer)
+
+    def upload(self, address: int, source: Array) -> None:
+        self.write(*self.__place(address), source)
+
+    def download(self, target: Array, address: int) -> None:
+        self.read(target, *self.__place(address))
+
+    def __place(self, address: int) -> tuple[Buffer, int]:
+        number, offset = divmod(address, _SPAN)
+        if number not in self.__buffers:
+            raise RunError(f"{address:#x} is in none of the device's buffers")
+        return self.__buffers[number], offset
 
 
 class NativeDevice(Device):

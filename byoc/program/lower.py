@@ -98,7 +98,7 @@ class _Lowering:
         name = node.attrs["callee"]
         yield from checks_of(self._module.functions[name])
         if node.device != HOST:
-            yield program.Open(node.device)
+            yield program.Open(node.device, name, self._module.functions[name].origins)
         yield from (self._call(node, call) for call in self._calls[name])
         if node.device != HOST:
             yield program.Close(node.device)

@@ -29,6 +29,7 @@ from json_runtime.format.program import (
 )
 from json_runtime.format.sizes import SizeResolver
 from json_runtime.memory.planner import ArenaPlanner, lifetimes
+from json_runtime.plugin.devices import alignment_of
 from json_runtime.system.allocation import ALIGNMENT
 
 
@@ -95,10 +96,7 @@ class _Bufferiser:
     def _make_scratch(self, positions: Sequence[int]) -> None:
         for position in positions:
             if isinstance(old := self.buffers[position], Register):
-                alignment = self._hints.alignments.get(position, ALIGNMENT)
-                self.buffers[position] = Scratch(
-                    old.dtype, old.shape, alignment=alignment, device=old.device
-                )
+                self.buffers[position] = _as_scratch(old, self._hints.alignments.get(position))
 
     def _without_copies(self, basic_block: Sequence[Straight]) -> Iterator[Straight]:
         for instruction in basic_block:
@@ -150,6 +148,13 @@ class _Bufferiser:
         return _root_of(self.buffers, position)
 
 
+def _as_scratch(register: Register, asked: int | None = None) -> Scratch:
+    """Scratch in place of a register, aligned as its kernel asked and as its device needs."""
+    device = register.device
+    alignment = asked or ALIGNMENT if device == HOST else max(asked or 1, alignment_of(device))
+    return Scratch(register.dtype, register.shape, alignment=alignment, device=device)
+
+
 def _root_of(buffers: Sequence[Buffer], position: int) -> int:
     """Find the buffer that owns another's memory. Until it is done, a view's base may be a view."""
     while isinstance(buffer := buffers[position], View):
@@ -191,7 +196,7 @@ class _BranchPlanner:
             if isinstance(buffer, View):
                 buffers[position] = replace(buffer, base=_root_of(self._buffers, position))
             elif isinstance(buffer, Register):
-                buffers[position] = Scratch(buffer.dtype, buffer.shape, device=buffer.device)
+                buffers[position] = _as_scratch(buffer)
         # Branches count as running one after the other, which can only lengthen a life.
         in_a_row = cast(list[Straight], list(walk(instructions)))
         return _with_offsets(Program(tuple(buffers), instructions), in_a_row)

@@ -40,6 +40,7 @@ class DeviceMonitor:
         """The bytes that are allocated, by address."""
         self._fail_at = fail_at
         self._depth = 0
+        self._alignment = 1
 
     @contextmanager
     def over(self, artifact: Artifact, device: str) -> Iterator[None]:
@@ -53,6 +54,8 @@ class DeviceMonitor:
 
     def wrap(self, device: type[Device]) -> type[Device]:
         """Wrap a device's calls, in a subclass, so that a runtime still finds its attributes."""
+        if any("alignment" in vars(base) for base in device.__mro__ if base is not Device):
+            self._alignment = device.alignment
 
         def method(name: str) -> Callable[..., Any]:
             def through_monitor(instance: Device, *arguments: Any) -> Any:
@@ -78,6 +81,8 @@ class DeviceMonitor:
         address: int = self._call_or_fail("allocate", proceed, nbytes)
         if not isinstance(address, int):
             raise RunError(f"it returned {address!r}, which is not an int")
+        if address % self._alignment:
+            raise RunError(f"{address:#x} is no multiple of its alignment, {self._alignment}")
         if any(at < address + nbytes and address < at + n for at, n in self.blocks.items()):
             raise RunError(f"the {nbytes} bytes at {address:#x} overlap memory that is in use")
         self.blocks[address] = nbytes

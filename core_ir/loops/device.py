@@ -5,7 +5,7 @@ to run there. Each pass is a pure function of one such kernel. In order:
 
     bind_loops          gives parallel loops to blocks and threads
     verify_memory       checks that the host and the device each keep to their own memory
-    lower_reductions    turns reductions across threads into warp shuffles
+    lower_reductions    turns reductions across threads into shuffles, or steps in shared memory
     merge_shared        lays shared buffers out in the one allocation that a launch provides
     insert_barriers     synchronises the threads that share those
     split               outlines each grid, and leaves a launch in its place
@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from core_ir.dim import Dim, Symbol, ceil_div, proves_at_most, symbols
+from core_ir.dim import Dim, Symbol, bounds, ceil_div, proves_at_most, symbols
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.expr import apply, as_expr
 from core_ir.loops import ir
@@ -47,7 +47,7 @@ class Geometry:
     """What the passes know of a device."""
 
     warp: int = 32
-    """How many threads can exchange values without memory."""
+    """How many threads can exchange values without memory. It is 1 if there are no shuffles."""
     threads: int = 256
     """The size of a block."""
     shared_bytes: int = 48 * 1024
@@ -55,8 +55,10 @@ class Geometry:
 
     def __post_init__(self) -> None:
         are_powers = self.warp.bit_count() == self.threads.bit_count() == 1
-        if not (are_powers and 1 < self.warp <= self.threads <= self.warp**2):
-            raise OptionError(f"{self} needs powers of two, with 1 < warp <= threads <= warp**2")
+        if not (are_powers and (self.warp == 1 or 1 < self.warp <= self.threads <= self.warp**2)):
+            raise OptionError(
+                f"{self} needs powers of two, with warp == 1 or warp <= threads <= warp**2"
+            )
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,10 @@ def bind_loops(kernel: Kernel, geometry: Geometry) -> Kernel:
 
 def _grid(loop: For, geometry: Geometry) -> Grid:
     team = _team_size(loop, geometry)
-    teams = geometry.threads // team
+    # Every thread of a block must reach a barrier, so a team that has no shuffles is a block.
+    teams = 1 if team > geometry.warp else geometry.threads // team
     block = Symbol("block", ceil_div(loop.extent, teams))
-    thread = Symbol("thread", geometry.threads)
+    thread = Symbol("thread", teams * team)
     body = loop.body if team == 1 else _distributed(loop.body, thread.dim % team, team)
     position = block.dim * teams + thread.dim // team
     return Grid(block, thread, team, _iteration(loop, position, body))
@@ -102,13 +105,16 @@ def _team_size(loop: For, geometry: Geometry) -> int:
     """How many threads share an iteration of an outer loop.
 
     One, with no parallel loop inside; a block, where it shares memory or has work for each thread;
-    and otherwise a warp.
+    and otherwise a warp. Without shuffles, it is the smallest block that covers the work.
     """
     inner = [s.extent for s in statements(loop.body) if isinstance(s, For) and s.is_parallel]
     if not inner:
         return 1
     if any(isinstance(s, ir.Allocate) for s in statements(loop.body)):
         return geometry.threads
+    if geometry.warp == 1:
+        longest = min(max(bounds(n)[1] for n in inner), geometry.threads)
+        return 1 << (max(longest, 1) - 1).bit_length()
     # Of unknown lengths, warps waste less, if there may be enough of them to fill the device.
     are_few = proves_at_most(loop.extent, geometry.threads)
     is_long = any(n > geometry.threads if isinstance(n, int) else are_few for n in inner)
@@ -142,8 +148,32 @@ def _iteration(loop: For, position: Dim, body: Block) -> Block:
 
 
 def lower_reductions(kernel: Kernel, geometry: Geometry) -> Kernel:
-    """Replace each `Combine` by shuffles. Several warps pass their totals through shared memory."""
+    """Replace each `Combine` by shuffles. Several warps pass their totals through shared memory.
+
+    Without shuffles, every step goes through shared memory.
+    """
+    if geometry.warp == 1:
+        return _with_grids(kernel, _with_shared_steps)
     return _with_grids(kernel, lambda grid: _with_shuffles(grid, geometry.warp))
+
+
+def _with_shared_steps(grid: Grid) -> Grid:
+    """Reduce as a butterfly does, in shared memory. Two buffers in turn halve the barriers."""
+    thread, team, numbers = grid.thread.dim, grid.team, itertools.count()
+
+    def rule(statement: Statement) -> Block | None:
+        if not isinstance(statement, ir.Combine):
+            return None
+        total, steps = statement.variable, team.bit_length() - 1
+        buffers = [Buffer(f"totals{next(numbers)}", total.dtype) for _ in range(min(steps, 2))]
+        block: list[Statement] = [ir.Share(buffer, team) for buffer in buffers]
+        for step, buffer in zip(range(1, steps + 1), itertools.cycle(buffers)):
+            other = ir.Load(total.dtype, buffer, (thread + (team >> step)) % team)
+            block.append(ir.Store(buffer, thread, total))
+            block.append(ir.Assign(total, apply(statement.combiner, total, other)))
+        return tuple(block)
+
+    return replace(grid, body=_rewritten(grid.body, rule))
 
 
 def _with_shuffles(grid: Grid, warp: int) -> Grid:

@@ -155,7 +155,7 @@ class _Stepper(Translator):
             step(registers)
             if recording.is_on:
                 if device:
-                    device.call("synchronise")
+                    device.synchronise()
                 seconds = time.perf_counter() - start
                 recording.calls.append(TimedCall(call.symbol, call.origins, where, seconds))
 

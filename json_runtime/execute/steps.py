@@ -86,8 +86,9 @@ class StepMaker:
     def _python_step(self, instruction: Call | Copy | Open | Close) -> Step:
         if isinstance(instruction, Open | Close):
             device = self._kernels.devices[instruction.device]
-            hook = device.open if isinstance(instruction, Open) else device.close
-            return lambda _: hook()
+            if isinstance(instruction, Open):
+                return lambda _: device.open(instruction)
+            return lambda _: device.close()
         bindings = [
             self._workspace.bind(position, self._layout, self._sizes)
             for position in instruction.buffers

@@ -106,7 +106,7 @@ class _Timer(Translator):
             start = perf_counter()
             step(registers)
             if device:
-                device.call("synchronise")
+                device.synchronise()
             self.spans.append(TimedStep(position, start, perf_counter(), self._sizes))
 
         return timed_step

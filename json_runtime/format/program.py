@@ -95,6 +95,8 @@ class Open(_Instruction, frozen=True, tag="open"):
     """Start a region on a device. Only calls come between this and its `Close`."""
 
     device: str
+    region: str = ""
+    origins: tuple[Origin, ...] = ()
 
 
 class Close(_Instruction, frozen=True, tag="close"):

@@ -5,18 +5,21 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from core_ir.errors import ByocError, OptionError, RunError
+from core_ir.errors import ArtifactError, ByocError, OptionError, PluginError, RunError
 from core_ir.types import Array, DType, TensorType
 from json_runtime.device import Device, DeviceTensor, viewed
 from json_runtime.format.artifact import Artifact
-from json_runtime.format.program import Constant
+from json_runtime.format.program import Constant, Open, Program, Scratch
+from json_runtime.format.records import described
 from json_runtime.plugin.discovery import DEVICES
 from json_runtime.plugin.errors import blaming
 from json_runtime.plugin.options import fill
-from json_runtime.system.allocation import address_of
+from json_runtime.system.allocation import ALIGNMENT, MAX_ALIGNMENT, address_of
 from json_runtime.system.process import after_fork, holding_interrupts, take_interrupt
 
 T = TypeVar("T")
+
+_REGIONS_SHOWN = 4
 
 
 class LoadedDevice:
@@ -26,6 +29,8 @@ class LoadedDevice:
         self.name, self.device = name, device
         self._is_active = self._is_open = False
         self._is_busy = self._is_lost = False
+        self._in_flight: dict[str, Open] = {}
+        """The regions that were opened since the device was last known to be idle."""
         self._allocated: dict[int, None] = {}
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
         self._constants: dict[tuple[int, int], DeviceTensor] = {}
@@ -53,10 +58,29 @@ class LoadedDevice:
         self.call("activate")
         self._is_active = True
 
-    def open(self) -> None:
+    def open(self, start: Open) -> None:
         take_interrupt()
         self.call("open")
         self._is_open = True
+        self._in_flight[start.region] = start
+
+    def synchronise(self) -> None:
+        self._wait("synchronise")
+        if not self._is_open:  # an open region may ask for more
+            self._in_flight.clear()
+
+    def _wait(self, method: str, *arguments: object) -> None:
+        """Make a call at which earlier work may turn out to have failed, and say whose that was."""
+        try:
+            self.call(method, *arguments)
+        except RunError as error:
+            starts, self._in_flight = [s for s in self._in_flight.values() if s.region], {}
+            if not starts:
+                raise
+            shown = [f"{s.region} ({described(s.origins, 'no node')})" for s in starts]
+            if len(shown) > _REGIONS_SHOWN:
+                shown[_REGIONS_SHOWN:] = [f"and {len(shown) - _REGIONS_SHOWN} more"]
+            raise RunError(f"{error}. In flight: {'; '.join(shown)}") from error.__cause__
 
     def close(self) -> None:
         if self._is_open:
@@ -67,7 +91,7 @@ class LoadedDevice:
         try:
             if self._is_active:
                 self._is_active = False
-                self.call("deactivate")
+                self._wait("deactivate")
         finally:
             self._is_busy = False
 
@@ -80,7 +104,7 @@ class LoadedDevice:
 
     def free(self, memory: DeviceTensor) -> None:
         if memory.nbytes:
-            self.call("synchronise")
+            self.synchronise()
             del self._allocated[memory.address]
             self.call("free", memory.address)
 
@@ -105,8 +129,8 @@ class LoadedDevice:
 
     def download(self, target: Array, source: DeviceTensor) -> None:
         if target.nbytes:
-            self.call("download", target, source.address)
-            self.call("synchronise")
+            self._wait("download", target, source.address)
+            self.synchronise()
 
     def release(self) -> None:
         if self._is_lost:
@@ -115,7 +139,7 @@ class LoadedDevice:
             steps.callback(self.call, "release")
             for address in self._allocated:
                 steps.callback(self.call, "free", address)
-            self.call("synchronise")
+            self.synchronise()
 
 
 class _Loan:
@@ -124,6 +148,39 @@ class _Loan:
 
     def __del__(self) -> None:
         self._spare.append(self._address)
+
+
+def alignment_of(name: str) -> int:
+    """The least alignment of a tensor on a device, for a build to plan with.
+
+    A build need not have the device's driver, and then gets the default. A load checks it again.
+    """
+    try:
+        device = DEVICES.find(name, None)
+    except PluginError:
+        return ALIGNMENT
+    return _stated_alignment(name, device)
+
+
+def _stated_alignment(name: str, device: type[Device]) -> int:
+    alignment = device.alignment
+    if type(alignment) is not int or alignment <= 0 or MAX_ALIGNMENT % alignment:
+        raise PluginError(
+            f"the alignment of the device {name!r} must be a power of two of at most"
+            f" {MAX_ALIGNMENT}, not {alignment!r}"
+        )
+    return alignment
+
+
+def _check_alignment(program: Program, name: str, device: type[Device]) -> None:
+    """Refuse a program that was planned for less alignment than its device states."""
+    needed = _stated_alignment(name, device)
+    planned = [b.alignment for b in program.buffers if isinstance(b, Scratch) and b.device == name]
+    if needed > ALIGNMENT and min(planned, default=needed) < needed:
+        raise ArtifactError(
+            f"the device {name!r} aligns tensors to {needed} bytes, and the model was built for"
+            f" {min(planned)}: build it again, where this version of the device can be imported"
+        )
 
 
 def start_devices(
@@ -140,6 +197,7 @@ def start_devices(
     for name in names:
         with DEVICES.loading(name, artifact):
             device_type = DEVICES.find(name, artifact.packages.get(name))
+            _check_alignment(artifact.program, name, device_type)
             typed = fill(device_type.Options, options.get(name, {}), f"the device {name!r}")
             with blaming(name, "starting", "device"):
                 devices[name] = LoadedDevice(name, device_type(typed))

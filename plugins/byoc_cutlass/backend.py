@@ -70,9 +70,9 @@ class CutlassBackend(Backend):
 
 
 def _can_generate(node: Node) -> Verdict:
-    from byoc_cutlass.kernels import why_declined
+    from byoc.lowering.gpu import why_sequential
 
-    reason = why_declined(node)
+    reason = why_sequential(node)
     return Reject(reason) if reason else True
 
 

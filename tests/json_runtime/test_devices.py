@@ -1,15 +1,17 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import byoc
 from core_ir.text import parse
 from json_runtime.execute.model import EXECUTORS
 from json_runtime.format.artifact import MemoryUsage, read_artifact
-from support.recording_device import recording
+from support.recording_device import RecordingDevice, recording
 
 X = np.array([1, -2, 3, -4], np.float32)
 W = np.array([1, 2, 3, 4], np.float32)
@@ -48,6 +50,34 @@ func main(%x: float32[4], %trips: int64[]) {
       return %more, %next, %fewer
     }
   return %y
+}
+"""
+
+BRANCH = """
+func main(%x: float32[4]) {
+  %negated = Neg(%x)
+  %total = ReduceSum(%x, axes=[0], keepdims=0)
+  %is_small = Less(%total, float32(0))
+  %chosen: float32[4] = if(%is_small, %negated, binds=[])
+    body small(%a: float32[4]) {
+      %twice = Add(%a, %a)
+      return %twice
+    }
+    body large(%b: float32[4]) {
+      %magnitude = Abs(%b)
+      return %magnitude
+    }
+  %y = Add(%chosen, %negated)
+  return %y
+}
+"""
+
+NAMED = """
+<ir_version: 9, opset_import: ["" : 18]>
+main (float[4] x) => (float[4] y) {
+    [once] a = Neg(x)
+    b = Tanh(a)
+    [again] y = Abs(b)
 }
 """
 
@@ -192,3 +222,51 @@ def test_a_missing_device_names_its_package():
         artifact = byoc.partition_and_build(parse(MODEL), ["d"])
     with pytest.raises(byoc.PluginError, match="device 'd': install the package byoc-d"):
         byoc.load(replace(artifact, packages={"d": "byoc-d"}))
+
+
+@pytest.mark.parametrize(("executor", "text"), [*((e, MODEL) for e in EXECUTORS), ("aot", BRANCH)])
+def test_every_tensor_has_the_alignment_that_its_device_states(executor, text, monkeypatch):
+    addresses, bytes_at = set(), RecordingDevice.bytes_at
+    monkeypatch.setattr(RecordingDevice, "alignment", 512)
+    monkeypatch.setattr(
+        RecordingDevice, "bytes_at", lambda self, at, n: addresses.add(at) or bytes_at(self, at, n)
+    )
+    with byoc.load(byoc.partition_and_build(parse(text), ["a"], executor=executor)) as model:
+        model.run({"x": X})
+    assert len(addresses) > 2
+    assert {address % 512 for address in addresses} == {0}
+
+
+def test_a_model_that_was_built_for_less_alignment_is_refused(monkeypatch):
+    artifact = built("graph")
+    monkeypatch.setattr(RecordingDevice, "alignment", 512)
+    with pytest.raises(byoc.ArtifactError, match=r"'a' aligns tensors to 512 .* built for 64"):
+        byoc.load(artifact)
+
+
+@pytest.mark.parametrize("alignment", [0, 48, 8192, 64.0])
+def test_an_alignment_is_a_small_power_of_two(alignment, monkeypatch):
+    monkeypatch.setattr(RecordingDevice, "alignment", alignment)
+    with pytest.raises(byoc.PluginError, match=f"'a' must be a power of two .* not {alignment}"):
+        byoc.partition_and_build(parse(MODEL), ["a"])
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_a_late_failure_names_the_regions_that_were_in_flight(executor, log):
+    artifact = byoc.partition_and_build(onnx.parser.parse_model(NAMED), ["a"], executor=executor)
+    first, last = (region.symbol for region in artifact.report.regions if region.device == "a")
+    with byoc.load(artifact) as model:
+        device, waits = log.devices["a"], []
+        synchronise = device.synchronise
+
+        def fail_at_the_second_wait():
+            synchronise()
+            waits.append(None)
+            if len(waits) == 2:
+                raise OSError("a bus error")
+
+        device.synchronise = fail_at_the_second_wait
+        with pytest.raises(byoc.RunError, match=r"failed to synchronise: .*a bus error") as caught:
+            model.run({"x": X})
+    assert re.search(f"In flight: {last} \\(.*'again'.*\\)$", str(caught.value))
+    assert first not in str(caught.value)

@@ -2,7 +2,8 @@
 
 import byoc
 from byoc.generated import Generated
-from byoc_cutlass.kernels import to_cuda, why_declined
+from byoc.lowering.gpu import why_sequential
+from byoc_cutlass.kernels import to_cuda
 
 
 class CudaLoops(byoc.Backend):
@@ -11,7 +12,9 @@ class CudaLoops(byoc.Backend):
     takes_symbolic_sizes = True
 
     def rules(self):
-        return [byoc.Rule.each_op(lambda n: byoc.Reject(why) if (why := why_declined(n)) else True)]
+        return [
+            byoc.Rule.each_op(lambda n: byoc.Reject(why) if (why := why_sequential(n)) else True)
+        ]
 
     def codegen(self, module):
         lowered = {region.name: to_cuda(region) for region in module.regions}

@@ -1,6 +1,8 @@
-"""The C toolkit: regions as calls of your C library, or as C99 rendered from the loop IR."""
+"""The C toolkit: regions as calls of your C library, or as loops in C or a dialect of it."""
 
 from byoc.codegen.c.compiler import Library, compile_library, missing_compiler
+from byoc.codegen.c.dialect import Dialect
+from byoc.codegen.c.grids import to_c_kernels
 from byoc.codegen.c.regions import (
     Call,
     Derived,
@@ -15,11 +17,13 @@ __all__ = [
     "Call",
     "Derived",
     "DeviceHandle",
+    "Dialect",
     "Library",
     "Scratch",
     "compile_kernel",
     "compile_library",
     "missing_compiler",
     "to_c_calls",
+    "to_c_kernels",
     "to_c_loops",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from string import Template
 
+from byoc.codegen.c.dialect import C99, Dialect
 from byoc.codegen.c.syntax import Lines, as_operand, value_type
 from core_ir.expr import COMPARISONS
 from core_ir.types import DType
@@ -16,10 +17,10 @@ from core_ir.types import DType
 
 @dataclass(frozen=True)
 class _Helper:
-    """The body of a helper function of `a` and `b`.
+    """The body of a helper function of `a`, `b` and `c`.
 
-    `$T` is the result's type, and `$U` an unsigned one that holds it and is not promoted to `int`,
-    in which arithmetic could overflow.
+    `$S` is their type and `$T` the result's. `$U` is an unsigned type that holds the result and is
+    not promoted to `int`, in which arithmetic could overflow.
     """
 
     body: str
@@ -79,17 +80,16 @@ _FLOAT: _Rules = {
 _LIBM_NAMES = {"abs": "fabs", "rem": "fmod", "round": "nearbyint"}
 _RULES = {"b": _BOOL, "u": _UNSIGNED, "i": _SIGNED, "f": _FLOAT}
 
-_BITCAST = _Helper("$T result;\nmemcpy(&result, &a, sizeof result);\nreturn result;")
+_BITCAST = _Helper("const union { $S old; $T cast; } same = {a};\nreturn same.cast;")
 _TRUNCATE = _Helper(
-    "if (a >= 0x1p63 && a < 0x1p64) return ($T)(uint64_t)a;\n"
-    "return a >= -0x1p63 && a < 0x1p63 ? ($T)(int64_t)a : 0;"
+    "if (a >= 0x1p63f && a < 0x1p64f) return ($T)(uint64_t)a;\n"
+    "return a >= -0x1p63f && a < 0x1p63f ? ($T)(int64_t)a : 0;"
 )
 _FROM_FLOAT16 = _Helper("""\
 const uint32_t rest = a & 0x7fffu;
 const uint32_t bits = (rest << 13) + (rest < 0x7c00u ? 0x38000000u : 0x70000000u);
-float size;
-memcpy(&size, &bits, sizeof size);
-if (rest < 0x400u) size = (float)rest * 0x1p-24f;
+const union { uint32_t bits; float value; } normal = {bits};
+const float size = rest < 0x400u ? (float)rest * 0x1p-24f : normal.value;
 return a & 0x8000u ? -size : size;""")
 _TO_FLOAT16 = _Helper("""\
 const int sign = signbit(a) ? 0x8000 : 0;
@@ -101,14 +101,10 @@ return ($T)(sign + (exponent + 13) * 0x400 + (int)nearbyint(ldexp(fabs(a), 11 - 
 
 
 class Arithmetic:
-    """Renders scalar operations as C, and collects the `helpers` that they call.
+    """Renders scalar operations in a dialect, and collects the `helpers` that they call."""
 
-    A dialect of C overrides `apply`, `cast`, `bitcast` and the helpers' `qualifiers`.
-    """
-
-    qualifiers = "static inline"
-
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect = C99) -> None:
+        self.dialect = dialect
         self.helpers: dict[str, str] = {}
 
     def apply(self, function: str, dtype: DType, operands: Sequence[str]) -> str:
@@ -118,14 +114,14 @@ class Arithmetic:
             widened = [self.cast(x, dtype, DType.FLOAT32) for x in operands]
             wide = self.apply(function, DType.FLOAT32, widened)
             return wide if is_comparison else self.cast(wide, DType.FLOAT32, dtype)
-        match _RULES[dtype.numpy.kind].get(function):
+        match self._dialects_rule(function, dtype) or _RULES[dtype.numpy.kind].get(function):
             case str(template):
                 return template.format(*map(as_operand, operands))
             case _Helper() as helper:
                 result = DType.BOOL if is_comparison else dtype
                 return self._call(f"{function}_{_tag(dtype)}", helper, dtype, result, operands)
-        name = _LIBM_NAMES.get(function, function) + ("f" if dtype == DType.FLOAT32 else "")
-        return f"{name}({', '.join(operands)})"
+        suffix = self.dialect.float_suffix if dtype == DType.FLOAT32 else ""
+        return f"{_LIBM_NAMES.get(function, function)}{suffix}({', '.join(operands)})"
 
     def cast(self, x: str, source: DType, result: DType) -> str:
         """Convert `x` to another type.
@@ -134,33 +130,43 @@ class Arithmetic:
         """
         if source == result:
             return x
-        if source == DType.FLOAT16:
-            wide = self._call("from_f16", _FROM_FLOAT16, source, DType.FLOAT32, [x])
-            return self.cast(wide, DType.FLOAT32, result)
-        if result == DType.FLOAT16:
-            return self._call("to_f16", _TO_FLOAT16, DType.FLOAT64, result, [x])
+        if helper := self._dialects_rule("cast", source, result) or _conversion(source, result):
+            return self._call(f"{_tag(source)}_to_{_tag(result)}", helper, source, result, [x])
+        if DType.FLOAT16 in (source, result):
+            return self.cast(self.cast(x, source, DType.FLOAT32), DType.FLOAT32, result)
         if result == DType.BOOL:
             return self.apply("ne", source, [x, "0"])
-        if source.is_float and result.is_integer:
-            name = f"{_tag(source)}_to_{_tag(result)}"
-            return self._call(name, _TRUNCATE, source, result, [x])
         return f"({value_type(result)}){as_operand(x)}"
 
     def bitcast(self, x: str, source: DType, result: DType) -> str:
-        return self._call(f"{_tag(source)}_as_{_tag(result)}", _BITCAST, source, result, [x])
+        helper = self._dialects_rule("bitcast", source, result) or _BITCAST
+        return self._call(f"{_tag(source)}_as_{_tag(result)}", helper, source, result, [x])
+
+    def _dialects_rule(self, function: str, *dtypes: DType) -> _Helper | None:
+        body = self.dialect.body_of(function, *dtypes)
+        return None if body is None else _Helper(body)
 
     def _call(
         self, name: str, helper: _Helper, source: DType, result: DType, operands: Sequence[str]
     ) -> str:
         """The C for a call of a helper, which is defined on first use."""
         if name not in self.helpers:
-            parameters = ", ".join(f"{value_type(source)} {p}" for p in "ab"[: len(operands)])
+            parameters = ", ".join(f"{value_type(source)} {p}" for p in "abc"[: len(operands)])
             bits, type_, lines = 8 * result.itemsize, value_type(result), Lines()
-            with lines.block(f"{self.qualifiers} {type_} {name}({parameters})"):
-                unsigned = f"uint{max(bits, 32)}_t"
-                lines.add(Template(helper.body).substitute(T=type_, U=unsigned, BITS=bits))
+            types = {"S": value_type(source), "T": type_, "U": f"uint{max(bits, 32)}_t"}
+            with lines.block(f"{self.dialect.helper} {type_} {name}({parameters})"):
+                lines.add(Template(helper.body).safe_substitute(types, BITS=bits))
             self.helpers[name] = str(lines)
         return f"{name}({', '.join(operands)})"
+
+
+def _conversion(source: DType, result: DType) -> _Helper | None:
+    """The helper for a conversion that is one step, and for which C's cast will not do."""
+    if source == DType.FLOAT16:
+        return _FROM_FLOAT16 if result == DType.FLOAT32 else None
+    if source.is_float and result == DType.FLOAT16:
+        return _TO_FLOAT16
+    return _TRUNCATE if source.is_float and result.is_integer else None
 
 
 def _tag(dtype: DType) -> str:

@@ -41,8 +41,10 @@ def literal(value: Scalar, dtype: DType) -> str:
         return "true" if value else "false"
     if dtype == DType.FLOAT16:
         return f"{np.float16(value).view(np.uint16):#06x}"
+    if dtype.is_integer and value == -(2**63):
+        return f"({value + 1} - 1)"  # its magnitude is no int64
     if dtype.is_integer:
-        return "INT64_MIN" if value == -(2**63) else f"{value}{'u' if value >= 2**63 else ''}"
+        return f"{value}{'u' if value >= 2**63 else ''}"
     if math.isfinite(value):
         return str(dtype.numpy.type(value)) + ("f" if dtype == DType.FLOAT32 else "")
     name = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"

@@ -69,7 +69,9 @@ def lower_for_device(region: Function, geometry: Geometry) -> DeviceRegion:
 
 
 def why_sequential(node: Node) -> str | None:
-    """Why a node that has a definition cannot be spread over threads, if it cannot."""
+    """Why a node cannot be spread over threads, if it cannot: it is sequential, or opaque."""
+    if node.foreign:
+        return node.foreign.reason
     params = dict.fromkeys(x for x in node.inputs if x and not isinstance(x, Constant))
     graph = tensor_graph(Function(node.op, tuple(params), (node,), node.outputs))
     if any(isinstance(tensor, Procedure) for tensor in graph.origins):

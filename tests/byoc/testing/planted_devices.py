@@ -4,7 +4,7 @@ import os
 import signal
 
 import numpy as np
-from card import Card, CardBackend, CardRuntime
+from card import Card, CardBackend, CardRuntime, Vault, VaultRuntime
 
 import byoc
 from byoc.testing import BackendSuite
@@ -27,6 +27,10 @@ class GivesOutMemoryTwice(Card):
     def allocate(self, nbytes):
         self.top = 64
         return super().allocate(nbytes)
+
+
+class ClaimsAnAlignment(Card):
+    alignment = 128
 
 
 class IsBusyUntilADownload(Card):
@@ -107,6 +111,7 @@ def add_suite(name, device=Card, runtime=CardRuntime):
 
 
 add_suite("SoundCard")
+add_suite("SoundVault", Vault, VaultRuntime)
 for device in Card.__subclasses__():
     add_suite(device.__name__, device=device)
 for runtime in CardRuntime.__subclasses__():

@@ -31,6 +31,7 @@ BUGS = [
 DEVICE_BUGS = [
     ("UploadsLate", "executor[graph]", "reads the source of an upload after"),
     ("GivesOutMemoryTwice", "executor[graph]", "overlap memory that is in use"),
+    ("ClaimsAnAlignment", "rule[product]", "0x40 is no multiple of its alignment, 128"),
     ("IsBusyUntilADownload", "executor[aot]", "after an injected failure of kernel.*still busy"),
     ("OpensAgain", "rule[product]", "wrong order: open needs it to be active, and it is open"),
     ("PassesAHostPointer", "rule[product]", "fails to load.*is a host pointer"),
@@ -62,7 +63,8 @@ def outcomes(tmp_path_factory):
     chosen += ["Sound", "HasNoDriver", "ClaimsNothing::test_takes_something"]
     command = [sys.executable, "-m", "pytest", "--junitxml=out.xml", "--basetemp=cases"]
     command += ["manual.py", *(f"planted.py::Test{name}" for name in chosen)]
-    chosen = ["SoundCard", *(f"{suite}::test_{test}" for suite, test, _ in DEVICE_BUGS)]
+    chosen = ["SoundCard", "SoundVault::test_executor"]
+    chosen += [f"{suite}::test_{test}" for suite, test, _ in DEVICE_BUGS]
     command += [f"planted_devices.py::Test{name}" for name in chosen]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout + done.stderr
@@ -91,6 +93,10 @@ def test_a_sound_backend_passes_and_its_unreached_rules_are_reported(outcomes):
             "the backend is registered in this process only, and not installed",
         ),
     }
+
+
+def test_the_opaque_device_in_the_manual_passes(outcomes):
+    assert [outcome for outcome, _ in outcomes["SoundVault"].values()] == ["passed"] * 4
 
 
 def test_the_backend_in_the_manual_passes(outcomes):

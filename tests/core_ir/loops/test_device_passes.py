@@ -208,6 +208,32 @@ def test_host_code_may_not_touch_device_memory(target, message):
         lowered(loops.kernel)
 
 
+def test_without_shuffles_a_row_is_a_block_that_reduces_in_shared_memory():
+    geometry = device.Geometry(warp=1, threads=8, shared_bytes=64)
+    (kernel,) = device.to_host_and_device({"k": row_sums(3, 4)}, geometry).device.values()
+    assert_reads(
+        kernel,
+        """
+        grid block < 3, thread < 4, teams of 4, sharing 32 bytes:
+          index i0 = block
+          var v1 = 0.0
+          parallel i2_turn < 1:
+            index i2 = 4*i2_turn + thread
+            v1 = v1 + x[4*i0 + i2]
+          shared totals0: float32[4] at 0
+          shared totals1: float32[4] at 16
+          totals0[thread] = v1
+          barrier
+          v1 = v1 + totals0[thread - 4*((thread + 2) // 4) + 2]
+          totals1[thread] = v1
+          barrier
+          v1 = v1 + totals1[thread - 4*((thread + 1) // 4) + 1]
+          if thread == 0:
+            y[i0] = v1
+        """,
+    )
+
+
 def test_device_code_may_not_touch_host_memory():
     loops = Loops()
     loops.emit(Allocate(tile, 4))
@@ -230,7 +256,7 @@ def test_the_host_launches_each_grid_that_does_something():
     assert text.startswith("kernel a_grid0(y: float32, x: float32, n):\n  grid ")
 
 
-@pytest.mark.parametrize(("warp", "threads"), [(3, 9), (8, 4), (4, 32), (1, 1)])
+@pytest.mark.parametrize(("warp", "threads"), [(3, 9), (8, 4), (4, 32), (1, 6)])
 def test_a_geometry_that_shuffles_cannot_serve_is_refused(warp, threads):
     with pytest.raises(OptionError, match="powers of two"):
         device.Geometry(warp, threads)

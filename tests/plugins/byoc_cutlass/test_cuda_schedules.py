@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from byoc_cutlass.kernels import to_cuda, why_declined
+from byoc.lowering.gpu import why_sequential
+from byoc_cutlass.kernels import to_cuda
 from core_ir.dim import symbol
 from core_ir.errors import PluginError, RunError
 from core_ir.evaluate import evaluate
@@ -161,7 +162,7 @@ def test_equal_kernels_have_one_symbol_and_others_do_not():
 def test_sequential_loops_are_declined_and_would_be_refused_as_host_code():
     g = Graph()
     y = g.add("NonZero", g.add("Relu", g.input(5)), count=2)
-    assert [why_declined(node) for node in g.nodes] == [
+    assert [why_sequential(node) for node in g.nodes] == [
         None,
         "NonZero is defined by sequential loops, which one thread would have to run",
     ]

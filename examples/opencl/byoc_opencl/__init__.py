@@ -1,0 +1,1 @@
+"""A byoc backend for any OpenCL device."""

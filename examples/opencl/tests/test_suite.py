@@ -1,0 +1,5 @@
+from byoc.testing import BackendSuite
+
+
+class TestOpenCl(BackendSuite):
+    target = "opencl"
