@@ -114,6 +114,11 @@ class Device(ABC):
     def release(self) -> None:
         """Called when the model is closed, and all of its memory has been freed."""
 
+    @classmethod
+    def native_form(cls, options: Any) -> native.NativeForm | None:
+        """The driver of an exported library, with these options, or None if it needs Python."""
+        return None
+
 
 class OpaqueDevice(Device, Generic[Buffer]):
     """A device whose memory has no addresses, only buffers such as OpenCL's `cl_mem`.

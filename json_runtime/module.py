@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from core_ir.types import HOST, Array
 from json_runtime.device import Device
-from json_runtime.native import NativeKernel, ThreadPool
+from json_runtime.native import NativeForm, NativeKernel, ThreadPool
 
 __all__ = ["CSource", "Kernel"]
 
@@ -85,6 +85,14 @@ class Runtime(ABC):
     def close(self) -> None:  # noqa: B027 - most runtimes hold nothing to release
         """Release whatever `load` acquired."""
 
+    @classmethod
+    def native_form(cls, module: RuntimeModule) -> NativeForm | None:
+        """The code that runs a module in an exported library, or None if only Python can.
+
+        Modules whose forms are equal share one copy of it.
+        """
+        return None
+
 
 class HostRuntime(Runtime):
     """The runtime of a backend that can be the host."""
@@ -92,3 +100,8 @@ class HostRuntime(Runtime):
     @abstractmethod
     def thread_pool(self) -> ThreadPool:
         """The pool that all native kernels of the model share. `close` ends it."""
+
+    @classmethod
+    def native_pool(cls, architecture: str) -> NativeForm | None:
+        """That pool for an exported library, with the functions that `WorkerThreads` calls."""
+        return None

@@ -15,6 +15,7 @@ struct byoc_context {
     void *pool;
     int64_t failed_call;
     void *device; /* The handle of the region's device. Null on the host. */
+    void *module; /* What the kernel's runtime keeps for its module, or null. From version 3. */
 };
 
 /* A device's driver. An address on the device is a pointer that the host never follows. */

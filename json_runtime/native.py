@@ -7,11 +7,15 @@ A status of 0 is success. Any other is one more than an index into the module's 
 """
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-__all__ = ["Call", "Context", "Device", "NativeKernel", "ThreadPool"]
+__all__ = ["Call", "Context", "Device", "NativeForm", "NativeKernel", "ThreadPool"]
 
-CONTEXT_VERSION = 2
+CONTEXT_VERSION = 3
+C_FOLDER = Path(__file__).with_name("c")
+"""The headers of runtimes and devices in C, and the JSON graph's reader."""
 
 
 class Context(ctypes.Structure):
@@ -27,6 +31,8 @@ class Context(ctypes.Structure):
         ("failed_call", ctypes.c_int64),
         # The handle of the device that the kernel's region runs on. Null on the host.
         ("device", ctypes.c_void_p),
+        # The `state` of the `NativeKernel` that is being called.
+        ("module", ctypes.c_void_p),
     )
 
 
@@ -77,6 +83,8 @@ class NativeKernel:
     """The address of machine code with the signature above."""
 
     address: int
+    state: int = 0
+    """What it finds in `Context.module`."""
 
 
 @dataclass(frozen=True)
@@ -88,3 +96,24 @@ class ThreadPool:
     parallel_for: int
     """Goes in `Context.parallel_for`. While the pool is busy, it computes on the calling thread."""
     run_calls: int
+
+
+@dataclass(frozen=True)
+class NativeForm:
+    """A runtime, a device or a thread pool as code that links into an exported library."""
+
+    files: Mapping[str, bytes] = field(repr=False)
+    """By relative path. Each `.c` is compiled and each `.o` linked, and the rest are included."""
+    entry: str | None = None
+    """Its `byoc_runtime_entry` or `byoc_device_entry`. A runtime has none if its files define the
+    module's symbols themselves, as kernels."""
+    flags: Sequence[str] = ()
+    link_flags: Sequence[str] = ()
+    cpu_features: Sequence[str] = ()
+    """What its objects need of the CPU: an architecture, and then features as LLVM names them."""
+
+
+def c_headers() -> dict[str, bytes]:
+    """The headers that every native form may include, by name."""
+    headers = {path.name: path.read_bytes() for path in sorted(C_FOLDER.glob("*.h"))}
+    return {"byoc_native.h": Path(__file__).with_suffix(".h").read_bytes(), **headers}

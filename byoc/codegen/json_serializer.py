@@ -1,5 +1,7 @@
 """Regions as JSON graphs, for a `JsonRuntime` or for a runtime in any other language."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from byoc.generated import Generated
@@ -18,15 +20,18 @@ from json_runtime.json_graph import (
 from json_runtime.module import RuntimeModule
 
 
-def to_json(module: IRModule, runtime: str) -> Generated:
-    """Do a whole `codegen`: each region becomes a JSON graph, for the runtime of this name."""
+def to_json(module: IRModule, runtime: str, messages: Sequence[str] = ()) -> Generated:
+    """Do a whole `codegen`: each region becomes a JSON graph, for the runtime of this name.
+
+    `messages` says what went wrong where a native kernel returns the status 1, 2, and so on.
+    """
     return Generated(
-        [_module_of(region, runtime) for region in module.regions],
+        [_module_of(region, runtime, tuple(messages)) for region in module.regions],
         {name: constant.data for name, constant in module.constants.items()},
     )
 
 
-def _module_of(region: Function, runtime: str) -> RuntimeModule:
+def _module_of(region: Function, runtime: str, messages: tuple[str, ...]) -> RuntimeModule:
     sizes = tuple(size.text for size in region.sizes)
     data = encode(Region(GRAPH_VERSION, region.name, _GraphWriter(region).graph, sizes))
     return RuntimeModule(
@@ -34,6 +39,7 @@ def _module_of(region: Function, runtime: str) -> RuntimeModule:
         data,
         symbols={region.name: len(region.params) + len(region.results)},
         constants=tuple(region.constants),
+        messages=messages,
         sources={".json": msgspec.json.format(data).decode()},
     )
 

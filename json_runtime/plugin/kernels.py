@@ -50,12 +50,12 @@ class Kernels:
         with RUNTIMES.loading(artifact.host_runtime, artifact):
             self.pool = self._thread_pool(artifact.host_runtime) if is_native else None
 
-    def context(self, device: str) -> Context:
-        """Make a context for native kernels that run on this device."""
+    def context(self, device: str, state: int = 0) -> Context:
+        """Make a context for native kernels that run on this device, and have this `state`."""
         assert self.pool is not None
         handle = None if device == HOST else self.devices[device].device.handle
-        pool = self.pool
-        return Context(CONTEXT_VERSION, self.threads, pool.parallel_for, pool.state, 0, handle)
+        pool = self.pool.parallel_for, self.pool.state
+        return Context(CONTEXT_VERSION, self.threads, *pool, 0, handle, state)
 
     def _start(self, name: str, device: str = HOST) -> _Started:
         if (name, device) not in self._started:

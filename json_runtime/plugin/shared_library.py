@@ -1,6 +1,6 @@
 """The runtime of compiled C, so that a backend that emits C needs none of its own.
 
-A module's bytes are a zip file of the shared library and of the sources that it was made from.
+A module's bytes are a zip file of the shared library, and the sources and flags that made it.
 """
 
 import ctypes
@@ -12,13 +12,21 @@ from collections.abc import Mapping
 
 from core_ir.errors import ArtifactError
 from core_ir.types import Array
+from json_runtime.format.records import Record, decode
 from json_runtime.module import Kernel, Runtime, RuntimeModule
-from json_runtime.native import NativeKernel
+from json_runtime.native import NativeForm, NativeKernel
 
-BINARY = "library.so"
+BINARY, FLAGS = "library.so", "byoc_flags.json"
 
 _dlclose = ctypes.CDLL(None).dlclose
 _dlclose.argtypes = [ctypes.c_void_p]
+
+
+class Flags(Record, frozen=True):
+    """The member `FLAGS` of a module: what compiles its sources again."""
+
+    flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
 
 
 def bundle(files: Mapping[str, bytes]) -> bytes:
@@ -83,6 +91,15 @@ class SharedLibraryRuntime(Runtime):
     def close(self) -> None:
         while self._libraries:
             self._libraries.pop().close()
+
+    @classmethod
+    def native_form(cls, module: RuntimeModule) -> NativeForm:
+        files = unbundle(module.data)
+        if FLAGS not in files:
+            raise ArtifactError("the artifact does not say how its C was compiled: build it again")
+        del files[BINARY]
+        recorded = decode(files.pop(FLAGS), Flags, "the flags of a module")
+        return NativeForm(files, flags=recorded.flags, link_flags=recorded.link_flags)
 
 
 class ReentrantLibraryRuntime(SharedLibraryRuntime):

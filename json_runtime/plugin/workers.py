@@ -17,8 +17,8 @@ from core_ir.errors import OptionError
 from json_runtime.native import ThreadPool
 from json_runtime.system.process import after_fork
 
-_STATE_BYTES = 384
-_STATE_BYTES_PER_THREAD = 128
+STATE_BYTES = 384
+STATE_BYTES_PER_THREAD = 128
 
 _Init = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _Stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -36,7 +36,7 @@ class WorkerThreads:
 
     def __init__(self, threads: int, address: Callable[[str], int]) -> None:
         self._threads, self._address = threads, address
-        nbytes = _STATE_BYTES + threads * _STATE_BYTES_PER_THREAD
+        nbytes = STATE_BYTES + threads * STATE_BYTES_PER_THREAD
         self._memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         state = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self.pool = ThreadPool(state, address("byoc_parallel_for"), address("byoc_run_calls"))

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 from core_ir.errors import ArtifactError
 from core_ir.types import Array
 from json_runtime import HostRuntime, RuntimeModule
 from json_runtime.module import Kernel
-from json_runtime.native import ThreadPool
+from json_runtime.native import NativeForm, ThreadPool
 from json_runtime.provisional import SharedLibrary, WorkerThreads
 
 
@@ -31,3 +32,11 @@ class CRuntime(HostRuntime):
 
     def close(self) -> None:
         self._cleanup.close()
+
+    @classmethod
+    def native_form(cls, module: RuntimeModule) -> NativeForm:
+        return NativeForm({})  # its one module is the pool
+
+    @classmethod
+    def native_pool(cls, architecture: str) -> NativeForm:
+        return NativeForm({"pool.c": Path(__file__).with_name("pool.c").read_bytes()})

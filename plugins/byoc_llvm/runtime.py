@@ -5,12 +5,12 @@ from functools import cache
 from importlib.resources import files
 
 from byoc_llvm.compiler import JitLibrary, compile_object
-from byoc_llvm.cpu import Level, native_features, native_level
+from byoc_llvm.cpu import LEVELS, Level, native_features, native_level
 from core_ir.errors import ArtifactError
 from core_ir.types import Array
 from json_runtime import HostRuntime, RuntimeModule
 from json_runtime.module import Kernel
-from json_runtime.native import NativeKernel, ThreadPool
+from json_runtime.native import NativeForm, NativeKernel, ThreadPool
 from json_runtime.provisional import WorkerThreads
 
 _POOL_SYMBOLS = ("pool_init", "pool_stop", "run_calls", "parallel_for", "worker")
@@ -41,6 +41,15 @@ class LlvmRuntime(HostRuntime):
         if self._workers:
             self._workers.close()
         self._library.close()
+
+    @classmethod
+    def native_form(cls, module: RuntimeModule) -> NativeForm:
+        return NativeForm({"kernel.o": module.data}, cpu_features=module.cpu_features)
+
+    @classmethod
+    def native_pool(cls, architecture: str) -> NativeForm | None:
+        levels = [level for level in LEVELS.values() if level.architecture == architecture]
+        return NativeForm({"pool.o": pool_object(levels[-1])}) if levels else None
 
 
 def pool_object(level: Level) -> bytes:

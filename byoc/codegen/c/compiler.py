@@ -22,15 +22,17 @@ from byoc.cache.provenance import reads_outside, stamp_of
 from byoc.codegen.c.unit import UNPACKED, TranslationUnit
 from byoc.support.progress import is_trial
 from core_ir.errors import PluginError
+from json_runtime.format.records import encode
 from json_runtime.module import CSource, RuntimeModule
-from json_runtime.plugin.shared_library import BINARY, bundle, unbundle
+from json_runtime.plugin.shared_library import BINARY, FLAGS, Flags, bundle, unbundle
 
 log = logging.getLogger(__name__)
 
 INTERFACE = "byoc_native.h"
 _KERNELS = "byoc_kernels.c"
+_STANDARD = "-std=c99"
 _FLAGS = (
-    *("-std=c99", "-O2", "-fPIC", "-shared", "-s", "-pipe"),
+    *(_STANDARD, "-O2", "-fPIC", "-shared", "-s", "-pipe"),
     # A call that does not fit its function must not get as far as a crash.
     "-Werror=implicit-function-declaration",
     "-Werror=incompatible-pointer-types",
@@ -70,7 +72,7 @@ class Library:
 def missing_compiler() -> str | None:
     """Why `$CC` cannot be run, or None if it can: an answer for `Backend.unavailable`."""
     try:
-        program = _compiler()[0]
+        program = c_compiler()[0]
     except ValueError as error:
         return f"CC is not a command: {error}"
     return None if shutil.which(program) else f"there is no C compiler {program!r}: set CC to one"
@@ -97,7 +99,7 @@ def _c_source(unit: TranslationUnit, library: Library, module: RuntimeModule) ->
     files = unbundle(module.data)
     kernels = {symbol + form for symbol in unit.symbols for form in ("", UNPACKED)}
     definitions = tuple(sorted(set(_defined_symbols(files.pop(BINARY))) - kernels))
-    del files[_KERNELS]
+    del files[_KERNELS], files[FLAGS]
     return CSource(
         unit.text(with_packed=False),
         unit.parameters,
@@ -118,9 +120,10 @@ def _compile(library: Library, runtime: str, generated: Mapping[str, bytes]) -> 
     includes = dict.fromkeys(f"-I{Path(header).parent}" for header in _headers_of(library))
     # Headers and libraries from elsewhere may change, so only the compiler's run is cached.
     reads_outside("it runs the C compiler")
-    command = _Command(_compiler(), [*includes, *library.flags], sources, library.link_flags)
+    command = _Command(c_compiler(), [*includes, *library.flags], sources, library.link_flags)
     binary = _build(command, files, originals)
-    data = bundle({BINARY: binary, **files})
+    flags = Flags((_STANDARD, *command.flags), tuple(command.link_flags))
+    data = bundle({BINARY: binary, FLAGS: encode(flags), **files})
     return RuntimeModule(runtime, data, symbols={}, cpu_features=(_architecture_of(binary),))
 
 
@@ -223,7 +226,8 @@ def _read(path: Path) -> bytes:
         raise PluginError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _compiler() -> list[str]:
+def c_compiler() -> list[str]:
+    """The words of `$CC`, as they can be run from any folder."""
     program, *arguments = shlex.split(os.environ.get("CC", "")) or ["cc"]
     return [str(Path(program).absolute()) if os.sep in program else program, *arguments]
 

@@ -1,0 +1,45 @@
+/* The binary interface of runtimes and devices that are written in C. A status of 0 is success. */
+#ifndef BYOC_MODULE_H
+#define BYOC_MODULE_H
+
+#include "byoc_native.h"
+#include "byoc_tensor.h"
+
+/* A named constant: read-only, dense, on the host, and aligned to 64 bytes. */
+typedef struct {
+    const char *name;
+    byoc_tensor tensor;
+} byoc_constant;
+
+/* A module, as its runtime gets it at load. It stays in place, with all that it points to, until
+ * `close` has returned. Fields are only ever appended. */
+typedef struct {
+    const void *data;
+    int64_t nbytes;
+    const byoc_constant *constants;
+    const char *const *symbols;
+    int32_t constant_count, symbol_count;
+    int32_t threads;
+    void *device; /* The handle of the device that it runs on. Null on the host. */
+
+    /* The runtime fills in the rest, which starts as zeros. */
+    byoc_kernel **kernels;      /* One for each symbol. */
+    void *state;                /* What those find in `context->module`. */
+    void (*close)(void *state); /* Called once if it is set, even after a failure to load. */
+    char error[256];            /* Why it failed to load. */
+} byoc_module;
+
+/* The entry of a runtime: loads one module. */
+typedef int32_t byoc_runtime_entry(byoc_module *module);
+
+/* A started device. The last two functions may be null. */
+typedef struct {
+    byoc_device device;
+    int32_t (*release)(void *handle); /* Called last, once all of its memory has been freed. */
+    const char *(*explain)(int32_t status);
+} byoc_driver;
+
+/* The entry of a device: starts it and fills in `driver`. After a failure only `explain` is used. */
+typedef int32_t byoc_device_entry(byoc_driver *driver);
+
+#endif
