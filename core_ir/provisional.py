@@ -15,7 +15,7 @@ from core_ir.loops.analysis import (
     written_in,
 )
 from core_ir.loops.builder import BYTE_DOTS
-from core_ir.loops.elementary import expanded
+from core_ir.loops.elementary import expanded, needs_libm
 from core_ir.rewrite import origins_of, rewired, without_dead_nodes
 from core_ir.traversal import post_order
 
@@ -32,6 +32,7 @@ __all__ = [
     "evaluate_op",
     "expanded",
     "is_unsigned_division",
+    "needs_libm",
     "origins_of",
     "parallel_loop",
     "post_order",

@@ -19,6 +19,7 @@ from core_ir.provisional import (
     Messages,
     expanded,
     is_unsigned_division,
+    needs_libm,
     parallel_loop,
 )
 from core_ir.types import DType
@@ -246,11 +247,26 @@ class _Body:
                 return self._shuffle(expr, [self._value(v, done) for v in expr.vectors])
         assert isinstance(expr, Apply)
         if (simpler := expanded(expr)) is not None:
-            return self._value(simpler, done)
+            value, rare = self._value(simpler, done), needs_libm(expr)
+            return value if rare is None else self._from_libm_where(rare, expr, value, done)
         operands = [self._in_all_lanes(a, expr.lanes, done) for a in expr.arguments]
         if expr.function in BYTE_DOTS.values():
             return byte_dot(f, self.level, *operands)
         return apply(f, expr.function, type_, operands)
+
+    def _from_libm_where(
+        self, rare: Expr, expr: Apply, usual: LlvmValue, done: dict[Expr, LlvmValue]
+    ) -> LlvmValue:
+        """Take `expr` from libm in the `rare` lanes, behind a branch that is seldom taken."""
+        f, mask, bits = self.f, self._value(rare, done), f"i{expr.lanes}"
+        operands = [self._in_all_lanes(a, expr.lanes, done) for a in expr.arguments]
+        is_any = f"icmp ne {bits} {f.named(f'bitcast {mask} to {bits}')}, 0"
+        skipped = f.block
+        with self._when(f.value(Type(DType.BOOL), is_any)):
+            exact = apply(f, expr.function, usual.type, operands)
+            mixed, taken = apply(f, "select", usual.type, [mask, exact, usual]), f.block
+        choices = f"[{mixed.name}, %{taken}], [{usual.name}, %{skipped}]"
+        return f.value(usual.type, f"phi {usual.type} {choices}")
 
     def _invoke(self, invoke: ir.Invoke) -> LlvmValue:
         f, table = self.f, self.names[invoke.table]
