@@ -18,6 +18,7 @@ from byoc.support import arguments
 from byoc.support.arguments import PathLike
 from byoc.target import Target
 from core_ir.errors import OptionError
+from core_ir.ops.quantisation import ROUNDINGS
 from json_runtime.plugin.errors import suggest
 
 
@@ -34,6 +35,7 @@ def partition_and_build(
     save_plan: PathLike | None = None,
     pin: Mapping[str, str] | None = None,
     freeze: bool = False,
+    rounding: str = arguments.DEFAULT_ROUNDING,
     strict: bool = False,
     require: str | None = None,
     cache: bool = True,
@@ -53,6 +55,7 @@ def partition_and_build(
         save_plan: Where to write the placement, as a plan.
         pin: Targets for single ONNX nodes, by name. One that cannot be honoured is an error.
         freeze: Turn each input that has a default value into a constant.
+        rounding: Whose arithmetic quantised ops follow: "onnx", or "tflite", which is all integer.
         strict: Fail if a backend's codegen does, instead of giving its nodes to the next target.
         require: A target that must take everything. It implies `strict`.
         cache: Use and fill the compile cache.
@@ -92,6 +95,7 @@ def configure(targets: Iterable[Target | str] = (), **given: Any) -> Build:
         shapes=arguments.of_type("shapes", shapes, Mapping, "a dict of shapes by input"),
         strategy=strategy,
         freeze=arguments.flag("freeze", options.freeze),
+        rounding=arguments.choice("rounding", options.rounding, ROUNDINGS),
         strict=arguments.flag("strict", options.strict) or options.require is not None,
         require=options.require,
         cache=arguments.flag("cache", options.cache),

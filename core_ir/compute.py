@@ -6,15 +6,19 @@ knows an op by its name.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol, TypeAlias
 
+import numpy as np
+
 from core_ir.dim import Dim, Symbol, bounds, product
-from core_ir.errors import ModelError
+from core_ir.errors import ModelError, UnsupportedError
 from core_ir.expr import Expr, Scalar, as_expr, walk
+from core_ir.graph import Constant
 from core_ir.shapes import broadcast, broadcast_index, index_over, same
 from core_ir.traversal import post_order
 from core_ir.types import Array, DType, Shape, TensorType, Typed
@@ -54,6 +58,13 @@ class Tensor(Typed):
 @dataclass(frozen=True, eq=False)
 class Placeholder(Tensor):
     """An operand, whose elements come from outside."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weights(Placeholder):
+    """An operand that is known at build time."""
+
+    constant: Constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,3 +263,23 @@ class Procedure(Tensor):
     @property
     def sources(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(self.operands))
+
+
+def table(name: str, type_: TensorType, make: Callable[..., Array], *operands: Tensor) -> Tensor:
+    """The tensor that `make(*arrays)` works out in NumPy, and that no kernel computes.
+
+    It is `Weights` if its operands are. If not, it can be typed and evaluated, but not lowered.
+    """
+
+    def reference(*arrays: Array) -> Array:
+        return np.array(make(*arrays), type_.dtype.numpy, order="C")
+
+    def refuse(*_: object) -> None:
+        raise UnsupportedError(f"a table of {name} can be made only from constants")
+
+    known = [operand.constant.data for operand in operands if isinstance(operand, Weights)]
+    if len(known) < len(operands):
+        return Procedure(type_, operands, reference, refuse)
+    data = reference(*known)
+    digest = hashlib.sha256(str(type_).encode() + data.tobytes()).hexdigest()[:12]
+    return Weights(type_, Constant.of(f"{name}#{digest}", data))

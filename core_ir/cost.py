@@ -15,6 +15,7 @@ from core_ir.compute import Checked, Computed, Placeholder, Read, Reduce, stages
 from core_ir.dim import Dim, Symbol, substitute, symbols
 from core_ir.dim import evaluate as evaluate_dim
 from core_ir.expr import PRIMITIVES, Apply, Expr
+from core_ir.fixed_point import FIXED_POINT
 from core_ir.graph import CALL, EXECUTOR_OPS, FUSED, Node, Value
 from core_ir.op import find_op
 from core_ir.shapes import size_of
@@ -66,7 +67,7 @@ def _per_element(body: Expr) -> Dim:
         if isinstance(expr, Reduce):
             steps = size_of(expr.axes)
             total += steps * (_per_element(expr.body) + 1)
-        elif isinstance(expr, Apply) and expr.function in PRIMITIVES:
+        elif isinstance(expr, Apply) and expr.function in (*PRIMITIVES, *FIXED_POINT):
             total += 2 if expr.function == "fma" else 1
     return total
 

@@ -22,6 +22,15 @@ Definition = TypeVar("Definition", bound=Callable[..., Any])
 _OPS: dict[str, Op] = {}
 
 
+class Implied(str):
+    """The default of an attribute that an op gained after a release.
+
+    A node leaves that attribute out at its default, so older plugins see the nodes that they did.
+    """
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
@@ -35,7 +44,7 @@ class Op:
         return inspect.Signature(parameters[self.is_composite :])
 
     def complete(self, operands: Sequence[object], attrs: Attrs) -> Attrs:
-        """Check that a use fits the signature, and return every attribute, defaults included."""
+        """Check that a use fits the signature, and return its attributes with their defaults."""
         try:
             bound = self.signature.bind(*operands, **attrs)
         except TypeError as error:
@@ -46,7 +55,11 @@ class Op:
             is_optional = self.signature.parameters[name].default is None
             if omitted and not is_optional and name not in bound.kwargs:
                 raise ModelError(f"{self.name}: the operand {name!r} is missing")
-        return bound.kwargs
+        return {name: a for name, a in bound.kwargs.items() if not self._is_implied(name, a)}
+
+    def _is_implied(self, name: str, attribute: object) -> bool:
+        default = self.signature.parameters[name].default
+        return isinstance(default, Implied) and attribute == default
 
     def tensors(self, operands: Sequence[Tensor | None], attrs: Attrs) -> tuple[Tensor, ...]:
         """The results of a primitive op."""

@@ -25,6 +25,7 @@ from core_ir.compute import (
     Reduce,
     Reshaped,
     Tensor,
+    Weights,
 )
 from core_ir.dim import Atom, Dim, Symbol, evaluate, stride, symbols, terms
 from core_ir.errors import RunError
@@ -71,6 +72,8 @@ def _stage(tensor: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
     """Evaluate one tensor, given the arrays of its sources."""
     shape = tuple(evaluate(dim, {}) for dim in tensor.shape)
     match tensor:
+        case Weights(constant=constant):
+            return constant.data
         case Reshaped(source=source):
             return arrays[source].reshape(shape)
         case Joined(parts=parts, axis=axis):
@@ -321,6 +324,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "not": np.invert,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "mul_q31": lambda a, b: (a.astype(np.int64) * b + 2**30) // 2**31,
+    "shr_round": lambda x, count: np.floor(np.ldexp(x, -count) + 0.5),
     "round": np.rint,
     "erf": _erf,
     "fma": lambda a, b, c: np.multiply(a, b, dtype=np.longdouble) + c,

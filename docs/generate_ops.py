@@ -13,7 +13,8 @@ INTRODUCTION = """\
 These are the ops that a backend is offered. Each has ONNX's name and one form, whatever the file's
 opset. `python docs/generate_ops.py > docs/ops.md` writes this page from the definitions.
 
-- A node has every attribute, defaults included. Flags are bools, and element types are `DType`s.
+- A node has every attribute, defaults included, but for a `rounding` of "onnx".
+- Flags are bools, and element types are `DType`s.
 - Axes are never negative, and a list of them is ascending.
 - Inputs of ONNX's that only describe shapes (`axes`, `shape`, `starts`, `pads`, `scales`) are
   attributes, and may hold symbolic sizes. `auto_pad` is turned into `pads`.
@@ -52,7 +53,8 @@ parameter of its name.
 
 Where elements are no expression of their index, as with NonZero, a primitive returns a `Procedure`
 (`core_ir.compute.Procedure`): a NumPy reference beside a function that writes the loops. Those run
-on one thread, and are not offered to a GPU."""
+on one thread, and are not offered to a GPU. What depends on constants alone, such as a layer's
+multipliers, can be a `core_ir.compute.table`, which NumPy works out at build time."""
 
 
 def signature(op: Op) -> str:

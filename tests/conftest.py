@@ -9,7 +9,7 @@ import pytest
 FAIR_SKIPS = (
     r"this CPU lacks",
     r"there is a driver",
-    r"oneDNN is published for x86-64 alone",
+    r"(oneDNN|tflite-micro) is published for x86-64 alone",
     r"benchmarks/zoo.py has not exported",
     r"the backend's rules make no such case",
     r"not claimed: the compiler rewrites its ops first",

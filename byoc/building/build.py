@@ -15,6 +15,7 @@ from byoc.frontend.source import Shapes, Source
 from byoc.generated import Generated
 from byoc.passes import SIMPLIFY
 from byoc.passes.manager import PassManager
+from byoc.passes.quantised import set_rounding
 from byoc.placement.composites import read_for_targets
 from byoc.placement.partition import Partitioned, with_origins
 from byoc.placement.replay import PartitionInput
@@ -24,6 +25,7 @@ from byoc.report import Report, report_of
 from byoc.support import progress
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.graph import IRModule
+from core_ir.ops.quantisation import ONNX
 from json_runtime import Artifact
 from json_runtime.plugin.errors import blaming
 
@@ -51,6 +53,7 @@ class Build:
     shapes: Shapes = field(default_factory=dict)
     strategy: Strategy = field(default_factory=Strategy)
     freeze: bool = False
+    rounding: str = ONNX
     strict: bool = False
     require: str | None = None
     cache: bool = True
@@ -77,6 +80,8 @@ class Build:
     def simplified(self, module: IRModule) -> IRModule:
         for simplification in progress.track(SIMPLIFY, "Simplifying"):
             module = self.pass_manager.run(simplification, module)
+        if self.rounding != ONNX:
+            module = self.pass_manager.run(set_rounding, module, self.rounding)
         return module
 
     def partition(self, module: IRModule) -> Partitioned:

@@ -136,6 +136,12 @@ build_flags = _stacked(
     option("--save-plan", type=FILE, help="Write the placement here, as a plan."),
     option("--freeze", is_flag=True, help="Turn inputs that have defaults into constants."),
     option(
+        "--rounding",
+        default=arguments.DEFAULT_ROUNDING,
+        metavar="NAME",
+        help="onnx, or tflite: quantised ops then give TensorFlow Lite's bits, in integers alone.",
+    ),
+    option(
         "--strict", is_flag=True, help="Fail if a backend does, instead of trying the next target."
     ),
     option(

@@ -6,7 +6,7 @@ copied for each reader, and goes with the last.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from byoc.passes.canonicalise import scalar_of
 from byoc.passes.fold import fold_constants
 from core_ir.dim import Dim, product, proves_at_most
 from core_ir.evaluate import evaluate_op
-from core_ir.graph import Constant, IRModule, Node, Value
-from core_ir.ops.quantisation import BYTES, limits
+from core_ir.graph import Constant, Function, IRModule, Node, Value
+from core_ir.ops.quantisation import BYTES, ONNX, limits
+from core_ir.ops.quantised import QUANTISED_OPS
 from core_ir.pattern import Match, Pattern, const, either, maybe, op, optional, value
-from core_ir.rewrite import Site, on, rewrite
+from core_ir.rewrite import Site, map_functions, on, rewrite
 from core_ir.types import Array, DType
 
 _REARRANGEMENTS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -34,6 +35,20 @@ def group_quantised(module: IRModule) -> IRModule:
         return module
     module = fold_constants(rewrite(module, _rearrange_integers, _cancel))
     return fold_constants(rewrite(module, _product, _add, _unary))
+
+
+def set_rounding(module: IRModule, rounding: str) -> IRModule:
+    """Give every op that rounds to a quantised type a `rounding` other than ONNX's."""
+    assert rounding != ONNX
+
+    def rounded(node: Node) -> Node:
+        rounds = node.op == "QuantizeLinear" or node.op in QUANTISED_OPS
+        return replace(node, attrs={**node.attrs, "rounding": rounding}) if rounds else node
+
+    def visit(function: Function) -> Function:
+        return replace(function, nodes=tuple(map(rounded, function.nodes)))
+
+    return map_functions(module, visit)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # They are here so that the command can show them without importing the compiler.
 DEFAULT_HOST, DEFAULT_FALLBACK, DEFAULT_EXECUTOR, DEFAULT_STRATEGY = "llvm", "ort", "auto", "greedy"
+DEFAULT_ROUNDING = "onnx"
 
 
 def of_type(name: str, value: T, kind: type | tuple[type, ...], expected: str) -> T:

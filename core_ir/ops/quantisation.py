@@ -11,11 +11,12 @@ from core_ir.dim import Dim, ceil_div
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, Operand, apply, as_expr, identity_of, select
 from core_ir.graph import Attrs, Constant, Node, Value
-from core_ir.op import primitive
+from core_ir.op import Implied, primitive
 from core_ir.ops._checks import (
     require,
     require_axes,
     require_broadcasts_to,
+    require_choice,
     require_kind,
     require_shape,
 )
@@ -27,6 +28,9 @@ from core_ir.spelling import Results, Use, needs_opset, reads, writes
 from core_ir.types import DType, Shape
 
 BYTES = (DType.INT8, DType.UINT8)
+ONNX, TFLITE = Implied("onnx"), "tflite"
+ROUNDINGS = (ONNX, TFLITE)
+"""Whose arithmetic a quantised op follows."""
 _SUM = DType.INT32
 
 
@@ -39,9 +43,11 @@ def quantize_linear(
     axis: int = 0,
     block_size: int = 0,
     output_dtype: DType = DType.UINT8,
+    rounding: str = ONNX,
 ) -> Tensor:
-    """`round(x / scale) + zero_point`, saturated. Halves go to the even side, and NaN to the
-    least integer."""
+    """`round(x / scale) + zero_point`, saturated. Halves go to the even side or, with the
+    `rounding` "tflite", away from 0. NaN goes to the least integer."""
+    require_choice("rounding", rounding, ROUNDINGS)
     dtype = DType(output_dtype)
     require(dtype.is_integer and dtype.itemsize <= 2, f"cannot quantise to {dtype}")
     if zero_point is not None:
@@ -49,7 +55,8 @@ def quantize_linear(
 
     def element(*index: Dim) -> Expr:
         step, zero = (_parameter(p, x, index, axis, block_size) for p in (scale, zero_point))
-        return quantised(x[index].cast(DType.FLOAT32) / step, zero, *limits(dtype)).cast(dtype)
+        steps = x[index].cast(DType.FLOAT32) / step
+        return quantised(steps, zero, *limits(dtype), rounding).cast(dtype)
 
     return compute(x.shape, element)
 
@@ -79,9 +86,13 @@ def limits(dtype: DType) -> tuple[int, int]:
     return int(identity_of("max", dtype)), int(identity_of("min", dtype))
 
 
-def quantised(steps: Expr, zero: Operand, low: int, high: int) -> Expr:
+def quantised(steps: Expr, zero: Operand, low: int, high: int, rounding: str = ONNX) -> Expr:
     """The whole number from `low` to `high` that is nearest to `steps` above `zero`."""
-    level = apply("round", steps) + zero
+    nearest = apply("round", steps)
+    if rounding == TFLITE:
+        away = steps + select(steps < 0, as_expr(-0.5, steps.dtype), 0.5)
+        nearest = select(abs(steps - nearest).eq(0.5), away, nearest)
+    level = nearest + zero
     return select(level > low, apply("min", level, high), low)
 
 
@@ -145,8 +156,15 @@ def _spread(x: Value, scale: Value, axis: int = 1, block_size: int = 0) -> dict[
 @writes("QuantizeLinear", "DequantizeLinear")
 def _write(node: Node) -> Attrs:
     """Write the attributes, less those that go without saying and would need a later opset."""
+    require_onnx_rounding(node)
     implied = {"block_size": 0, "output_dtype": (node.inputs[2:] and node.output.dtype) or "uint8"}
     return {name: value for name, value in node.attrs.items() if value != implied.get(name)}
+
+
+def require_onnx_rounding(node: Node) -> None:
+    """Refuse to write a node as ONNX ops that would give other bits."""
+    if rounding := node.attrs.get("rounding"):
+        raise UnsupportedError(f"ONNX has no ops with the rounding {rounding!r}")
 
 
 @needs_opset("QuantizeLinear")

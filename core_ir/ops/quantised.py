@@ -6,16 +6,35 @@ of `x` means `(q - x_zero) * x_scale`. The result `y` is likewise, and lies from
 # A sum and its requantisation share one `compute`, so that no wide tensor is ever stored.
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from core_ir.builder import Builder
-from core_ir.compute import Tensor, compute, pointwise, reduce, reduce_axes
-from core_ir.dim import Dim
-from core_ir.expr import Expr, apply
+from core_ir.compute import Tensor, cast, compute, pointwise, reduce, reduce_axes
+from core_ir.dim import Dim, proves_at_most
+from core_ir.expr import Expr, apply, as_expr, select
+from core_ir.fixed_point import (
+    EXP_FRACTION,
+    Rescaling,
+    divide_away,
+    exp_of_negative,
+    mul_q31,
+    multiplier_and_shift,
+    normalised,
+    reciprocal_of_one_plus,
+    shr_round,
+)
 from core_ir.graph import Node, Value
-from core_ir.op import find_op, primitive
-from core_ir.ops._checks import require, require_axes, require_kind
+from core_ir.op import find_op
+from core_ir.ops._checks import require, require_axes
+from core_ir.ops._requantisation import (
+    ACTIVATIONS,
+    ADD_HEADROOM,
+    SUM,
+    QuantisedLayer,
+    QuantisedTensor,
+    Requantisation,
+    quantised_op,
+    sum_multipliers,
+)
 from core_ir.ops._window import (
     convolution_window,
     convolved,
@@ -24,123 +43,25 @@ from core_ir.ops._window import (
     slides,
     under_window,
 )
-from core_ir.ops.quantisation import BYTES, limits, quantised
+from core_ir.ops.quantisation import limits, require_onnx_rounding
 from core_ir.shapes import broadcast, broadcast_index, same
 from core_ir.spelling import written_as
 from core_ir.types import DType, Shape
 
-_FLOAT, _SUM = DType.FLOAT32, DType.INT32
-QUANTISED_OPS = ("QConv", "QMatMul", "QAdd", "QAveragePool", "QMaxPool", "QSoftmax")
+QUANTISED_OPS = ACTIVATIONS.keys()
+_SOFTMAX_WHOLE_BITS = 12
+"""Of the fixed-point sum of a row's powers."""
 
 
-def _require_levels(dtype: DType, scale: float, *levels: int) -> None:
-    require(dtype in BYTES, f"expected int8 or uint8 elements, not {dtype}")
-    require(0 < scale < math.inf, f"a scale must be positive and finite, not {scale}")
-    least, greatest = limits(dtype)
-    for level in levels:
-        require(least <= level <= greatest, f"the zero point or bound {level} is no {dtype}")
-
-
-@dataclass(frozen=True)
-class QuantisedTensor:
-    """An operand of bytes, with its scale and its zero point."""
-
-    tensor: Tensor
-    scale: float
-    zero: int
-
-    def __post_init__(self) -> None:
-        _require_levels(self.tensor.dtype, self.scale, self.zero)
-
-    def steps(self, index: Shape) -> Expr:
-        """An element as an int32, less the zero point. Padding gives 0."""
-        return self.tensor.read(index, outside=self.zero).cast(_SUM) - self.zero
-
-    def real(self, element: Expr, unit: float = 1) -> Expr:
-        """Dequantise an element, in multiples of `unit`."""
-        return (element.cast(_FLOAT) - self.zero) * (self.scale / unit)
-
-
-@dataclass(frozen=True)
-class Requantisation:
-    """How a result becomes integers."""
-
-    dtype: DType
-    scale: float
-    zero: int
-    low: int
-    high: int
-
-    def __post_init__(self) -> None:
-        _require_levels(self.dtype, self.scale, self.zero, self.low, self.high)
-        require(self.low <= self.high, f"low is {self.low}, over {self.high}")
-
-    def of(self, steps: Expr) -> Expr:
-        """Round a number of steps of the scale, add the zero point, and saturate."""
-        return quantised(steps, self.zero, self.low, self.high).cast(self.dtype)
-
-
-@dataclass(frozen=True)
-class QuantisedLayer:
-    """What a convolution and a matrix product share: all but the indices."""
-
-    x: QuantisedTensor
-    w: Tensor
-    channels: Dim
-    w_scale: Tensor
-    bias: Tensor | None
-    w_zero: Tensor | None
-    y: Requantisation
-
-    def __post_init__(self) -> None:
-        require(self.w.dtype in BYTES, f"expected int8 or uint8 weights, not {self.w.dtype}")
-        for name, vector, dtypes in (
-            ("w_scale", self.w_scale, [_FLOAT]),
-            ("bias", self.bias, [_SUM, _FLOAT]),
-            ("w_zero", self.w_zero, [self.w.dtype]),
-        ):
-            if vector is not None:
-                is_right = vector.dtype in dtypes and vector.rank == 1
-                require(is_right, f"{name} is {vector.type}, not a vector of {' or '.join(dtypes)}")
-                if vector is self.bias or vector.shape != (1,):
-                    same(vector.shape[0], self.channels, f"the length of {name} and the channels")
-
-    def element(
-        self, channel: Dim, extents: Sequence[Dim], indices: Callable[..., tuple[Shape, Shape]]
-    ) -> Expr:
-        """One requantised result. `indices` says where `x` and `w` are read for each term."""
-
-        def term(*inner: Dim) -> Expr:
-            in_x, in_w = indices(*inner)
-            weight = self.w[in_w].cast(_SUM)
-            if self.w_zero is not None:
-                weight -= self.w_zero.broadcast_at([channel]).cast(_SUM)
-            return self.x.steps(in_x) * weight
-
-        total = reduce("add", extents, term)
-        multiplier = self.w_scale.broadcast_at([channel]) * (self.x.scale / self.y.scale)
-        if self.bias is not None and self.bias.dtype == _SUM:
-            total += self.bias[channel]
-        steps = total.cast(_FLOAT) * multiplier
-        if self.bias is not None and self.bias.dtype == _FLOAT:
-            steps += self.bias[channel] / self.y.scale
-        return self.y.of(steps)
-
-
-@primitive("QConv")
+@quantised_op("QConv", "x")
 def conv(
-    x: Tensor,
+    x: QuantisedTensor,
     w: Tensor,
     w_scale: Tensor,
     bias: Tensor | None = None,
     w_zero: Tensor | None = None,
     *,
-    x_scale: float,
-    x_zero: int,
-    y_scale: float,
-    y_zero: int,
-    low: int,
-    high: int,
+    y: Requantisation,
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
     pads: tuple[Dim, ...],
@@ -148,12 +69,9 @@ def conv(
 ) -> Tensor:
     """`Conv`, summed in int32. `w_scale` and `w_zero` have one element, or one for each filter. An
     int32 `bias` counts in units of `x_scale * w_scale`; a float32 one is added as it is."""
-    window = convolution_window(x, w, strides, dilations, pads, group)
+    window = convolution_window(x.tensor, w, strides, dilations, pads, group)
     filters, depth, *kernel = w.shape
-    y = Requantisation(x.dtype, y_scale, y_zero, low, high)
-    layer = QuantisedLayer(
-        QuantisedTensor(x, x_scale, x_zero), w, filters, w_scale, bias, w_zero, y
-    )
+    layer = QuantisedLayer("QConv", x, w, filters, w_scale, bias, w_zero, y)
 
     def element(n: Dim, g: Dim, m: Dim, *position: Dim) -> Expr:
         channel = g * (filters // group) + m
@@ -163,71 +81,58 @@ def conv(
 
         return layer.element(channel, [depth, *kernel], indices)
 
-    return convolved(x, filters, group, window, element)
+    return convolved(x.tensor, filters, group, window, element)
 
 
-@primitive("QMatMul")
+@quantised_op("QMatMul", "x")
 def matmul(
-    x: Tensor,
+    x: QuantisedTensor,
     w: Tensor,
     w_scale: Tensor,
     bias: Tensor | None = None,
     w_zero: Tensor | None = None,
     *,
-    x_scale: float,
-    x_zero: int,
-    y_scale: float,
-    y_zero: int,
-    low: int,
-    high: int,
+    y: Requantisation,
 ) -> Tensor:
     """`MatMul` of matrices or batches of them. Each column is as a filter of `QConv`."""
-    require(min(x.rank, w.rank) >= 2, f"expected matrices, not {x.type} and {w.type}")
-    depth = same(x.shape[-1], w.shape[-2], "the inner dimensions")
-    y = Requantisation(x.dtype, y_scale, y_zero, low, high)
-    layer = QuantisedLayer(
-        QuantisedTensor(x, x_scale, x_zero), w, w.shape[-1], w_scale, bias, w_zero, y
-    )
+    a = x.tensor
+    require(min(a.rank, w.rank) >= 2, f"expected matrices, not {a.type} and {w.type}")
+    depth = same(a.shape[-1], w.shape[-2], "the inner dimensions")
+    layer = QuantisedLayer("QMatMul", x, w, w.shape[-1], w_scale, bias, w_zero, y)
 
     def element(*index: Dim) -> Expr:
         *outer, row, column = index
-        in_x, in_w = (broadcast_index(outer, t.shape[:-2]) for t in (x, w))
+        in_x, in_w = (broadcast_index(outer, t.shape[:-2]) for t in (a, w))
         return layer.element(column, [depth], lambda k: ((*in_x, row, k), (*in_w, k, column)))
 
-    return compute((*broadcast(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1]), element)
+    return compute((*broadcast(a.shape[:-2], w.shape[:-2]), a.shape[-2], w.shape[-1]), element)
 
 
-@primitive("QAdd")
-def add(
-    a: Tensor,
-    b: Tensor,
-    *,
-    a_scale: float,
-    a_zero: int,
-    b_scale: float,
-    b_zero: int,
-    y_scale: float,
-    y_zero: int,
-    low: int,
-    high: int,
-) -> Tensor:
-    """`Add`, worked in float32."""
-    require_kind("iu", a, b)
-    left, right = QuantisedTensor(a, a_scale, a_zero), QuantisedTensor(b, b_scale, b_zero)
-    y = Requantisation(a.dtype, y_scale, y_zero, low, high)
-    return pointwise(lambda p, q: y.of(left.real(p, y_scale) + right.real(q, y_scale)), a, b)
+@quantised_op("QAdd", "a", "b")
+def add(a: QuantisedTensor, b: QuantisedTensor, *, y: Requantisation) -> Tensor:
+    """`Add`."""
+    return _combined("add", a, b, y)
 
 
-@primitive("QAveragePool")
+def _combined(function: str, a: QuantisedTensor, b: QuantisedTensor, y: Requantisation) -> Tensor:
+    """The sum or the difference of two tensors, once both count in one unit."""
+    of_a, of_b, of_sum = sum_multipliers(a.scale, b.scale, y.scale)
+
+    def element(p: Expr, q: Expr) -> Expr:
+        if not y.is_fixed_point:
+            return y.of(apply(function, a.real(p, y.scale), b.real(q, y.scale)))
+        left = Rescaling.of(of_a)(apply("shl", a.steps(p), ADD_HEADROOM))
+        right = Rescaling.of(of_b)(apply("shl", b.steps(q), ADD_HEADROOM))
+        return y.rescaled(apply(function, left, right), of_sum)
+
+    return pointwise(element, a.tensor, b.tensor)
+
+
+@quantised_op("QAveragePool", "x")
 def average_pool(
-    x: Tensor,
+    x: QuantisedTensor,
     *,
-    x_scale: float,
-    x_zero: int,
-    y_scale: float,
-    y_zero: int,
-    low: int,
-    high: int,
+    y: Requantisation,
     kernel_shape: tuple[int, ...],
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
@@ -236,33 +141,28 @@ def average_pool(
     count_include_pad: bool = False,
 ) -> Tensor:
     """`AveragePool`, summed in int32."""
-    source, y = (
-        QuantisedTensor(x, x_scale, x_zero),
-        Requantisation(x.dtype, y_scale, y_zero, low, high),
-    )
-    window = slides(x, kernel_shape, strides, dilations, pads)
+    window = slides(x.tensor, kernel_shape, strides, dilations, pads)
 
     def element(n: Dim, c: Dim, *position: Dim) -> Expr:
         def term(*tap: Dim) -> Expr:
-            return source.steps((n, c, *under_window(window, position, tap)))
+            return x.padded_steps((n, c, *under_window(window, position, tap)))
 
+        total = reduce("add", kernel_shape, term)
         count = counted_taps(window, position, count_include_pad)
-        total = reduce("add", kernel_shape, term).cast(DType.FLOAT32)
-        return y.of(total * (x_scale / y_scale) / count)
+        if y.is_fixed_point and (x.scale, x.zero) == (y.scale, y.zero):
+            # TensorFlow Lite averages the bytes as they are, so halves go away from the byte 0.
+            divisor = as_expr(count, SUM)
+            return y.of(divide_away(total + divisor * x.zero, divisor) - x.zero)
+        return y.averaged(x, total, count, math.prod(kernel_shape))
 
-    return compute(pooled_shape(x, window, ceil_mode), element)
+    return compute(pooled_shape(x.tensor, window, ceil_mode), element)
 
 
-@primitive("QMaxPool")
+@quantised_op("QMaxPool", "x")
 def max_pool(
-    x: Tensor,
+    x: QuantisedTensor,
     *,
-    x_scale: float,
-    x_zero: int,
-    y_scale: float,
-    y_zero: int,
-    low: int,
-    high: int,
+    y: Requantisation,
     kernel_shape: tuple[int, ...],
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
@@ -270,46 +170,60 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """`MaxPool`."""
-    source, y = (
-        QuantisedTensor(x, x_scale, x_zero),
-        Requantisation(x.dtype, y_scale, y_zero, low, high),
-    )
-    window = slides(x, kernel_shape, strides, dilations, pads)
+    window = slides(x.tensor, kernel_shape, strides, dilations, pads)
 
     def element(n: Dim, c: Dim, *position: Dim) -> Expr:
         def term(*tap: Dim) -> Expr:
-            return x.read((n, c, *under_window(window, position, tap)), limits(x.dtype)[0])
+            return x.tensor.read((n, c, *under_window(window, position, tap)), limits(y.dtype)[0])
 
-        return y.of(source.real(reduce("max", kernel_shape, term), y_scale))
+        return y.converted(x, reduce("max", kernel_shape, term))
 
-    return compute(pooled_shape(x, window, ceil_mode), element)
+    return compute(pooled_shape(x.tensor, window, ceil_mode), element)
 
 
-@primitive("QSoftmax")
-def softmax(
-    x: Tensor,
-    *,
-    x_scale: float,
-    x_zero: int,
-    y_scale: float,
-    y_zero: int,
-    low: int,
-    high: int,
-    axis: int,
-) -> Tensor:
-    """`Softmax`, worked in float32."""
-    require_axes([axis], x.rank)
-    source, y = (
-        QuantisedTensor(x, x_scale, x_zero),
-        Requantisation(x.dtype, y_scale, y_zero, low, high),
-    )
-    powers = pointwise(
-        lambda e, top: apply("exp", source.real(e) - source.real(top)),
-        x,
-        reduce_axes("max", x, [axis]),
-    )
+@quantised_op("QSoftmax", "x")
+def softmax(x: QuantisedTensor, *, y: Requantisation, axis: int) -> Tensor:
+    """`Softmax`."""
+    require_axes([axis], x.tensor.rank)
+    tops = reduce_axes("max", x.tensor, [axis])
+    if y.is_fixed_point:
+        return _fixed_point_shares(_fixed_point_powers(x, tops), y, axis)
+    powers = pointwise(lambda e, top: apply("exp", x.real(e) - x.real(top)), x.tensor, tops)
     totals = reduce_axes("add", powers, [axis])
-    return pointwise(lambda power, total: y.of(power / total / y_scale), powers, totals)
+    return pointwise(lambda power, total: y.of(power / total / y.scale), powers, totals)
+
+
+def _fixed_point_powers(x: QuantisedTensor, tops: Tensor) -> Tensor:
+    """e to the power of each element less the top of its row, as a Q31."""
+    rescaling = Rescaling.of(multiplier_and_shift(x.scale * 2**EXP_FRACTION))
+    assert isinstance(rescaling.left, int)
+    radius = 31 << EXP_FRACTION >> rescaling.left
+
+    def power(element: Expr, top: Expr) -> Expr:
+        below = element.cast(SUM) - top.cast(SUM)
+        return select(below >= -radius, exp_of_negative(rescaling(below)), 0)
+
+    return pointwise(power, x.tensor, tops)
+
+
+def _fixed_point_shares(powers: Tensor, y: Requantisation, axis: int) -> Tensor:
+    """Each Q31 divided by the sum of its row, and requantised."""
+    terms: Tensor = pointwise(lambda power: shr_round(power, _SOFTMAX_WHOLE_BITS), powers)
+    if not proves_at_most(powers.shape[axis], 2**_SOFTMAX_WHOLE_BITS - 1):
+        terms = cast(terms, DType.INT64)
+    totals = reduce_axes("add", terms, [axis])
+    multiplier, shift = map(int, multiplier_and_shift(1 / y.scale))
+    is_power_of_two = multiplier == 2**30  # then TensorFlow Lite only shifts, and so rounds once
+    offset = _SOFTMAX_WHOLE_BITS - shift + is_power_of_two
+
+    def share(power: Expr, reciprocal: Expr, count: Expr) -> Expr:
+        part = mul_q31(power, reciprocal)
+        part = part if is_power_of_two else mul_q31(part, multiplier)
+        return y.of(select(count < 32, shr_round(part, count & 31), 0))
+
+    reciprocals = pointwise(lambda total: reciprocal_of_one_plus(normalised(total)[0]), totals)
+    counts = pointwise(lambda total: normalised(total)[1] + offset, totals)
+    return pointwise(share, powers, reciprocals, counts)
 
 
 @written_as("QAdd", "QAveragePool", "QMaxPool", "QSoftmax")
@@ -358,6 +272,7 @@ def _dequantised(builder: Builder, node: Node, name: str, value: Value) -> Value
 
 
 def _requantised(builder: Builder, node: Node, y: Value) -> Value:
+    require_onnx_rounding(node)
     attrs, dtype = node.attrs, node.output.dtype
     if (levels := (attrs["low"], attrs["high"])) != limits(dtype):
         reals = [(level - attrs["y_zero"]) * attrs["y_scale"] for level in levels]

@@ -230,6 +230,18 @@ def _shift(
     return _select(f, fits, _binary("", opcode, f, x, count), emptied)
 
 
+def _mul_q31(f: FunctionText, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    product = _RULES["mul"](f, cast(f, a, DType.INT64), cast(f, b, DType.INT64))
+    rounded = _RULES["add"](f, product, constant(product.type, 2**30))
+    return cast(f, _binary("", "lshr", f, rounded, constant(product.type, 31)), a.type.dtype)
+
+
+def _shr_round(f: FunctionText, x: LlvmValue, count: LlvmValue) -> LlvmValue:
+    """A shift to the right, plus the last bit that it drops."""
+    kept, longer = (_binary("", "ashr", f, v, count) for v in (x, _RULES["add"](f, x, x)))
+    return _RULES["add"](f, kept, _RULES["and"](f, longer, constant(x.type, 1)))
+
+
 def _libm(name: str, f: FunctionText, *operands: LlvmValue) -> LlvmValue:
     """Call the C library, lane by lane."""
     type_ = operands[0].type
@@ -256,6 +268,8 @@ _RULES: dict[str, Rule] = {
     "abs": _absolute,
     "shl": partial(_shift, "shl", "shl"),
     "shr": partial(_shift, "ashr", "lshr"),
+    "mul_q31": _mul_q31,
+    "shr_round": _shr_round,
     "lt": partial(_compare, "olt slt ult"),
     "le": partial(_compare, "ole sle ule"),
     "eq": partial(_compare, "oeq eq eq"),

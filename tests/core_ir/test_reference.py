@@ -6,6 +6,7 @@ import pytest
 from core_ir.compute import Placeholder, checked, compute, pointwise, reduce
 from core_ir.errors import RunError
 from core_ir.expr import PRIMITIVES, apply
+from core_ir.fixed_point import FIXED_POINT
 from core_ir.reference import FUNCTIONS, evaluate_tensors
 from core_ir.types import TensorType
 
@@ -20,7 +21,7 @@ def applied(function, *arrays):
 
 
 def test_every_primitive_has_a_meaning():
-    assert set(FUNCTIONS) == {*PRIMITIVES, "select"}
+    assert set(FUNCTIONS) == {*PRIMITIVES, *FIXED_POINT, "select"}
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,17 @@ class Qdq:
     def levels(self, *shape):
         return (self.random.integers(-128, 128, shape) + self.middle).astype(self.dtype)
 
-    def input(self, *shape, scale=0.02, zero=-5):
+    def feed(self, array):
         name = f"x{len(self.inputs)}"
-        self.feeds[name] = self.levels(*shape)
-        element = helper.np_dtype_to_tensor_dtype(self.dtype)
-        self.inputs.append(helper.make_tensor_value_info(name, element, shape))
-        return self.add("DequantizeLinear", name, *self._grid(scale, zero))
+        self.feeds[name] = array
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.inputs.append(helper.make_tensor_value_info(name, element, array.shape))
+        return name
+
+    def input(self, *shape, scale=0.02, zero=-5):
+        return self.add(
+            "DequantizeLinear", self.feed(self.levels(*shape)), *self._grid(scale, zero)
+        )
 
     def weights(self, *shape, axis=None, zero=0):
         """Their scales are kept, for the bias that follows."""

@@ -67,6 +67,8 @@ _SIGNED: _Rules = {
         "const int count = ($U)b < $BITS ? (int)b : $BITS - 1;\n"
         "return ($T)(a < 0 ? ~(~a >> count) : a >> count);"
     ),
+    "mul_q31": _Helper("return ($T)((uint64_t)((int64_t)a * b + 0x40000000) >> 31);"),
+    "shr_round": _Helper("return (a < 0 ? ~(~a >> b) : a >> b) + ($T)(($U)a << 1 >> b & 1);"),
     "floor_div": _Helper("return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));"),
 }
 _FLOAT: _Rules = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from core_ir.builder import Builder
 from core_ir.compute import Computed, Placeholder, Read, Reduce, Reshaped, Tensor
+from core_ir.compute import Weights as Weights
 from core_ir.dim import Dim, Symbol, substitute, symbols
 from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, walk
 from core_ir.graph import Constant, Function, Node, Origin, Value
@@ -14,13 +15,6 @@ from core_ir.shapes import broadcast_index, extents
 from core_ir.types import DType, Shape
 
 
-@dataclass(frozen=True, eq=False)
-class Weights(Placeholder):
-    """An operand that is known at build time."""
-
-    constant: Constant
-
-
 @dataclass(frozen=True)
 class TensorGraph:
     """The tensors of a region's parameters and results, and the ONNX nodes of all between them."""
@@ -28,6 +22,8 @@ class TensorGraph:
     params: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     origins: Mapping[Tensor, tuple[Origin, ...]]
+    baked: frozenset[str]
+    """The constants that an op does not read in a run, as it has made a table of them."""
 
 
 Rewrite = Callable[[Tensor], Tensor]
@@ -37,6 +33,7 @@ def tensor_graph(region: Function, rewrite: Rewrite | None = None) -> TensorGrap
     """Compose the definitions of a region's ops. `rewrite` may replace each of their results."""
     tensors: dict[Value, Tensor] = {param: Placeholder(param.type) for param in region.params}
     origins: dict[Tensor, tuple[Origin, ...]] = {}
+    baked: set[str] = set()
 
     def tensor_of(value: Value) -> Tensor:
         if isinstance(value, Constant) and value not in tensors:
@@ -55,18 +52,20 @@ def tensor_graph(region: Function, rewrite: Rewrite | None = None) -> TensorGrap
             results = op.tensors([tensor_of(v) if v else None for v in node.inputs], node.attrs)
             results = tuple(map(rewrite, results)) if rewrite else results
             pending = list(results)
+            unread = {tensors[v]: v.name for v in node.operands if isinstance(v, Constant)}
             while pending:
-                if (made := pending.pop()) not in origins and not isinstance(made, Placeholder):
+                unread.pop(made := pending.pop(), None)
+                if made not in origins and not isinstance(made, Placeholder):
                     origins[made] = node.origins
                     pending += made.sources
+            baked.update(unread.values())
         tensors.update(zip(node.outputs, results, strict=True))
 
     region = inline_fused(region)
     for node in region.nodes:
         add(node)
-    return TensorGraph(
-        tuple(map(tensor_of, region.params)), tuple(map(tensor_of, region.results)), origins
-    )
+    params, results = (tuple(map(tensor_of, ends)) for ends in (region.params, region.results))
+    return TensorGraph(params, results, origins, frozenset(baked))
 
 
 def static_index(read: Read) -> Shape | None:

@@ -121,7 +121,7 @@ def schedule_region(
     steps = _without_dead_kernels(kernels.steps)
     names = [a.name for step in steps for a in step.arguments if isinstance(a, NamedConstant)]
     constants = {name: kernels.storage.constants[name] for name in names}
-    return LoweredRegion(steps, constants, frozenset(kernels.storage.baked))
+    return LoweredRegion(steps, constants, graph.baked | kernels.storage.baked)
 
 
 def _origins(graph: TensorGraph, group: FusionGroup) -> tuple[Origin, ...]:

@@ -37,7 +37,9 @@ from byoc.tools.verify.reference import (
 )
 from byoc.tools.verify.runner import BackendUnderTest, Runner
 from core_ir.dim import Symbol
+from core_ir.errors import OptionError
 from core_ir.graph import CALL, Function, IRModule, Node
+from core_ir.ops.quantisation import ONNX
 from core_ir.rewrite import origins_of
 from core_ir.types import Array, DType, Origin, TensorType
 from json_runtime.format.records import described
@@ -91,6 +93,10 @@ def verify(
     require_everything(partitioned, build.require)
     warnings = warnings_of(partitioned, build.target_set)
     precision = _coarsest_precision(build, partitioned.module)
+    if build.rounding != ONNX:  # the file does not say how it rounds, and the simplified IR does
+        if reference == ONNXRUNTIME:
+            raise OptionError(f"onnxruntime cannot be the reference of rounding={build.rounding!r}")
+        work, reference = replace(work, module=module), EVALUATOR
     expected, reference = run_reference_on_file(reference, model, work.module, work.feeds, warnings)
     names = module.output_names or [result.name for result in module.main.results]
     warnings += _nan_warnings(dict(zip(names, expected, strict=True)))

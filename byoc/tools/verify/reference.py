@@ -195,7 +195,8 @@ class _NudgedEvaluator(Reference):
         self._random = np.random.default_rng(0)
 
     def node(self, node: Node, arrays: Sequence[Array | None]) -> list[Array]:
-        if scale := node.attrs.get("y_scale"):  # a quantised op rounds inside, from integers
+        # A quantised op has floats inside, unless it is in fixed point.
+        if (scale := node.attrs.get("y_scale")) and "rounding" not in node.attrs:
             nudged = scale * (1 + self._step(DType.FLOAT32))
             node = replace(node, attrs={**node.attrs, "y_scale": nudged})
         results = super().node(node, arrays)
