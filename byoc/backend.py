@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -95,8 +95,13 @@ class Backend(ABC):
         """List what it claims. The longest match wins, and then the earlier rule."""
 
     def check_region(self, region: Function) -> Verdict:
-        """Accept or reject a merged region. The nodes of a rejected one go to the next target."""
+        """Accept or reject a region. A rejected one is split into pieces that this accepts, and
+        the nodes that are in none go to the next target."""
         return True
+
+    def split_region(self, region: Function) -> Iterable[Node]:
+        """Give the nodes of a merged region at which a new region must start."""
+        return ()
 
     def cache_key(self) -> str | None:
         """Say what `codegen` depends on besides its regions, its options and its package's files.

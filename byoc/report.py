@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from byoc.placement.partition import Partitioned
-from byoc.placement.place import Declined, Remark, offered_as
+from byoc.placement.place import offered_as
 from byoc.placement.plan import SearchSummary
+from byoc.placement.remarks import Declined, Remark
 from byoc.support.wording import and_more, tally
 from core_ir.graph import CALL, DEVICE_COPY, IRModule
 from core_ir.types import HOST, TensorType

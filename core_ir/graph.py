@@ -192,6 +192,10 @@ class Function:
         return {value: tuple(nodes) for value, nodes in readers.items()}
 
     @cached_property
+    def returned(self) -> frozenset[Value]:
+        return frozenset(self.results)
+
+    @cached_property
     def constants(self) -> Mapping[str, Constant]:
         """The constants that it reads or returns, nested bodies included."""
         return {

@@ -3,19 +3,19 @@
 import logging
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 
 from byoc.backend import Backend
 from byoc.building.generation import CodegenError, checked_codegen
-from byoc.placement.outline import outline
+from byoc.placement.outline import region_of
 from byoc.placement.place import leaves
 from byoc.placement.targets import Exclusions, TargetSet
 from byoc.report import Failure
 from byoc.support.bisection import each_culprit
 from byoc.support.progress import trying
 from core_ir.errors import PluginError
-from core_ir.graph import MAIN, Function, IRModule, Node
+from core_ir.graph import IRModule, Node
 from json_runtime.plugin.errors import blaming, summary
 
 log = logging.getLogger(__name__)
@@ -83,13 +83,14 @@ def _headline(error: PluginError) -> str:
 
 def _bisect(backend: Backend, failed: CodegenError) -> list[Culprit]:
     """Find the nodes to blame. Any run of a region's nodes is a region, so it can be tried."""
-    region_of = {node: region for region in failed.module.regions for node in region.nodes}
+    home_of = {node: region for region in failed.module.regions for node in region.nodes}
     trials = 0
 
     def error_on(nodes: list[Node]) -> CodegenError | None:
         nonlocal trials
         trials += 1
-        regions = [_subregion(r, set(run)) for r, run in groupby(nodes, region_of.__getitem__)]
+        runs = groupby(nodes, home_of.__getitem__)
+        regions = [region_of(tuple(run), home, backend.name)[0] for home, run in runs]
         with blaming(backend.name, "checking a region"):  # it is never handed one that it rejects
             taken = {r.name: r for r in regions if backend.check_region(r)}
         try:
@@ -99,14 +100,5 @@ def _bisect(backend: Backend, failed: CodegenError) -> list[Culprit]:
             return error
         return None
 
-    found = each_culprit(list(region_of), failed, error_on, lambda: trials >= _MOST_TRIALS)
+    found = each_culprit(list(home_of), failed, error_on, lambda: trials >= _MOST_TRIALS)
     return [Culprit(backend.name, node, error) for node, error in found]
-
-
-def _subregion(region: Function, chosen: set[Node]) -> Function:
-    if len(chosen) == len(region.nodes):
-        return region
-    nodes = tuple(replace(n, target=region.target) if n in chosen else n for n in region.nodes)
-    main = Function(MAIN, region.params, nodes, region.results)
-    (part,) = outline(IRModule({MAIN: main})).regions
-    return part

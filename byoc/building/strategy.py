@@ -66,7 +66,7 @@ class Strategy:
         partitioned = given.replay(plan) if plan else given.place(None, is_final=True)
         if self.save_plan:
             (plan or given.plan_of(partitioned)).save(self.save_plan)
-        return replace(partitioned, search=summary, warnings=warnings)
+        return replace(partitioned, search=summary, warnings=warnings, is_planned=bool(plan))
 
 
 def require_everything(partitioned: Partitioned, target: str | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from byoc.backend import Rule
 from byoc.placement.partition import Partitioned
-from byoc.placement.place import Declined, FellBack
+from byoc.placement.remarks import Declined, FellBack
 from byoc.placement.targets import Candidate, TargetSet, ops_of
 from byoc.support.wording import and_more, tally
 from core_ir.graph import IRModule
@@ -43,9 +43,11 @@ def _fallen_back(partitioned: Partitioned, target_set: TargetSet) -> Iterator[st
 
 
 def idle_targets(partitioned: Partitioned, target_set: TargetSet) -> Iterator[str]:
-    """Say why a target has no region, if it has a device or the inputs' sizes are to blame."""
+    """Say why a target has no region. A plan's choice, and a failure that has its own warning,
+    count only if they leave a device idle."""
     open_inputs = [p.name for p in partitioned.module.main.params if not p.type.is_static]
     busy = {region.target for region in partitioned.module.regions}
+    failed = {name for name, _ in target_set.exclusions}
     for target in (target for target in target_set.targets if target.name not in busy):
         if not target.backend.takes_symbolic_sizes and open_inputs:
             yield (
@@ -55,6 +57,8 @@ def idle_targets(partitioned: Partitioned, target_set: TargetSet) -> Iterator[st
         elif (device := target.backend.device) != HOST:
             why = _why_idle(partitioned, target.name)
             yield f"the target {target.name!r} has no code for the device {device!r}: {why}"
+        elif not partitioned.is_planned and target.name not in failed:
+            yield f"the target {target.name!r} takes no node: {_why_idle(partitioned, target.name)}"
 
 
 def _why_idle(partitioned: Partitioned, target: str) -> str:

@@ -1,6 +1,6 @@
 """Moving each run of nodes with one target into a function of its own: a region."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,28 +11,32 @@ from core_ir.types import HOST, DType, TensorType
 
 
 def outline(module: IRModule, apart: str | None = None) -> IRModule:
-    """Move each run into a region, and leave a call. Each node of `apart` is a run by itself.
-    The signatures of regions are derived here and nowhere else."""
+    """Move each run into a region, and leave a call. Each node of `apart` is a run by itself."""
     regions: dict[str, Function] = {}
     outlined = map_functions(module, lambda function: _with_calls(function, regions, apart))
     return replace(outlined, functions={MAIN: outlined.main, **regions})
 
 
 def _with_calls(function: Function, regions: dict[str, Function], apart: str | None) -> Function:
-    returned = set(function.results)
     kept: list[Node] = []
     for (target, _), run in groupby(function.nodes, lambda n: (n.target, n.target == apart and n)):
-        nodes = tuple(run)
         if target is None:
-            kept += nodes
+            kept += run
             continue
-        inputs, outputs = boundary(nodes, function, returned)
-        region = extract("", [(replace(value), value) for value in inputs], nodes, outputs)
-        region = replace(region, name=f"{target}_{_digest(region)}", target=target)
+        region, call = region_of(tuple(run), function, target)
         regions[region.name] = region
-        attrs = {"callee": region.name}
-        kept.append(Node(CALL, inputs, outputs, attrs, region.origins, target=target))
+        kept.append(call)
     return replace(function, nodes=tuple(kept))
+
+
+def region_of(nodes: Sequence[Node], function: Function, target: str) -> tuple[Function, Node]:
+    """Make a region of a run of a function's nodes, and the call that can stand in their place.
+    The signatures of regions are derived here and nowhere else."""
+    inputs, outputs = boundary(nodes, function, function.returned)
+    region = extract("", [(replace(value), value) for value in inputs], nodes, outputs)
+    region = replace(region, name=f"{target}_{_digest(region)}", target=target)
+    attrs = {"callee": region.name}
+    return region, Node(CALL, inputs, outputs, attrs, region.origins, target=target)
 
 
 def model_of(nodes: Sequence[Node], function: Function) -> IRModule:
@@ -41,7 +45,7 @@ def model_of(nodes: Sequence[Node], function: Function) -> IRModule:
     Its inputs are what they read from outside, and its outputs what is read of them. If they
     depend on symbolic sizes, a last input of no elements has those as its other extents.
     """
-    inputs, outputs = boundary(nodes, function, set(function.results))
+    inputs, outputs = boundary(nodes, function, function.returned)
     params = [(Value(f"input{i}", value.type), value) for i, value in enumerate(inputs)]
     main = extract(MAIN, params, nodes, outputs)
     if main.sizes:
@@ -80,7 +84,7 @@ def extract(
 
 
 def boundary(
-    nodes: Sequence[Node], function: Function, returned: set[Value]
+    nodes: Sequence[Node], function: Function, returned: Container[Value]
 ) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
     """Find the inputs of some nodes, constants apart, and their outputs that others need."""
     members = set(nodes)

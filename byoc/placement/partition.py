@@ -1,22 +1,20 @@
-"""Splitting a model among backends: place, merge, outline, and again if a region is rejected."""
+"""Splitting a model among backends: place, merge, outline and split, until no node is rejected."""
 
 from dataclasses import dataclass, replace
 
 from byoc.passes.manager import PassManager
 from byoc.placement.devices import plan_devices, request_text
-from byoc.placement.match import refusal_in
 from byoc.placement.merge import merge
 from byoc.placement.outline import outline
-from byoc.placement.place import Remark, leaves, place
+from byoc.placement.place import leaves, place
 from byoc.placement.plan import SearchSummary
-from byoc.placement.targets import Exclusions, Reason, TargetSet
+from byoc.placement.remarks import Remark
+from byoc.placement.split import Split, find_split, split_regions
+from byoc.placement.targets import Exclusions, TargetSet
 from core_ir.errors import OptionError
 from core_ir.graph import IF, ON_DEVICE, WHILE, Function, IRModule, Node, Origin
 from core_ir.rewrite import is_composite, map_functions, origins_of, without_dead_nodes
 from core_ir.types import HOST
-from json_runtime.plugin.errors import blaming
-
-_REGION_REFUSED = Reason("refused", "check_region said no")
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Partitioned:
     search: SearchSummary | None = None
     warnings: tuple[str, ...] = ()
     """What the strategy warns of."""
+    is_planned: bool = False
+    """Whether a search or a plan chose the targets."""
 
 
 def partition(
@@ -41,7 +41,10 @@ def partition(
         remarks: list[Remark] = []
         placed = pass_manager.run(place, module, target_set, remarks.extend)
         outlined = pass_manager.run(outline, pass_manager.run(merge, placed), apart)
-        if not (exclusions := _rejected_nodes(outlined, target_set)):
+        splits, exclusions = _check_regions(outlined, target_set)
+        if not exclusions:
+            if splits:
+                outlined = pass_manager.run(split_regions, outlined, splits, remarks.extend)
             return Partitioned(pass_manager.run(plan_devices, outlined, devices), remarks)
         # From the start, so that a composite op that was broken up for nothing is whole again.
         target_set = replace(target_set, exclusions={**target_set.exclusions, **exclusions})
@@ -108,20 +111,19 @@ def _require_requested_devices(module: IRModule, present: list[str]) -> None:
             )
 
 
-def _rejected_nodes(module: IRModule, target_set: TargetSet) -> Exclusions:
-    """Run `check_region`, up to the first backend that rejects any: later regions will change."""
+def _check_regions(module: IRModule, target_set: TargetSet) -> tuple[dict[str, Split], Exclusions]:
+    """Find how each region must be split, and the nodes that no accepted piece holds.
+    It stops at the first backend that has such nodes, since later regions will change."""
+    splits: dict[str, Split] = {}
     for name, backend in target_set.backends.items():
-        exclusions: Exclusions = {}
-        for region in module.regions:
-            if region.target != name:
-                continue
-            with blaming(name, f"checking the region {region.name}"):
-                reason = refusal_in(backend.check_region(region), _REGION_REFUSED)
-            if reason is not None:
-                inner = [leaf for node in region.nodes for leaf in leaves(node)]
-                exclusions |= {
-                    (name, n.origins): f"its region was rejected: {reason}" for n in inner
-                }
+        own = [region for region in module.regions if region.target == name]
+        splits |= {region.name: split for region in own if (split := find_split(backend, region))}
+        exclusions = {
+            (name, leaf.origins): f"its region was rejected: {reason}"
+            for split in splits.values()
+            for node, reason in split.rejected.items()
+            for leaf in leaves(node)
+        }
         if exclusions:
-            return exclusions
-    return {}
+            return splits, exclusions
+    return splits, {}

@@ -1,38 +1,21 @@
 """Giving every node a target, and turning what rules matched into fused nodes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from byoc.backend import Rule
 from byoc.placement.composites import offer_whole_then_in_parts
 from byoc.placement.match import RuleMatcher, is_unplaced
 from byoc.placement.outline import extract
-from byoc.placement.targets import Candidate, Reason, TargetSet
+from byoc.placement.remarks import Declined as Declined
+from byoc.placement.remarks import FellBack, Remark
+from byoc.placement.targets import Candidate, TargetSet
 from byoc.support.wording import and_more
 from core_ir.errors import OptionError, UnsupportedError
 from core_ir.graph import FUSED, Function, IRModule, Node, Value
 from core_ir.pattern import Match
 from core_ir.rewrite import map_functions
-
-
-@dataclass(frozen=True)
-class Declined:
-    """A target was asked about a node, and did not take it."""
-
-    node: Node
-    target: str
-    reason: Reason
-
-
-@dataclass(frozen=True)
-class FellBack:
-    """A node went to the fallback, since the host lacks it."""
-
-    node: Node
-
-
-Remark = Declined | FellBack
 
 
 def place(

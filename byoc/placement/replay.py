@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from byoc.passes.manager import PassManager
 from byoc.placement.partition import Partitioned, partition
-from byoc.placement.place import Declined
 from byoc.placement.plan import FORMAT_VERSION, Part, Plan, SearchOutcome
+from byoc.placement.remarks import Declined
 from byoc.placement.targets import Assignment, TargetSet
 from byoc.target import Target
 from core_ir.errors import OptionError

@@ -29,9 +29,13 @@ def test_it_says_when_an_earlier_target_took_everything():
         warnings_of(backend("first"), backend("gpu", device="card"))
 
 
-def test_there_is_none_for_a_device_with_work_or_an_idle_target_on_the_host():
-    busy, idle = backend("gpu", only("Relu"), device="card"), backend("idle", only("Conv"))
-    assert warnings_of(busy, idle) == []
+def test_it_names_only_the_idle_target_and_what_rejected_its_regions():
+    busy = backend("gpu", only("Relu"), device="card")
+    idle = backend("idle", check_region=lambda self, region: byoc.Reject("too small"))
+    with pytest.warns(byoc.ByocWarning, match="'idle' takes no node"):
+        assert warnings_of(busy, idle) == [
+            "the target 'idle' takes no node: it declined Exp (its region was rejected: too small)"
+        ]
 
 
 def test_it_says_when_open_sizes_leave_a_target_nothing():

@@ -68,7 +68,8 @@ def test_under_a_plan_the_predictions_are_greedy_ones_and_say_so(tmp_path):
 
 def test_a_prediction_respects_check_region():
     npu = backend("npu", only("Neg"), check_region=lambda _, region: len(region.nodes) < 3)
-    assert explain(chain("Neg", "Erf", "Neg"), npu).suggestions == []
+    (suggestion,) = explain(chain("Neg", "Erf", "Neg"), npu).suggestions
+    assert (suggestion.before.regions, suggestion.after.regions) == (3, 2)
 
 
 def test_a_check_that_chokes_on_the_new_op_is_set_aside_and_named():

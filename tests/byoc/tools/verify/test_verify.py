@@ -265,8 +265,8 @@ def test_a_device_gets_its_options():
 def test_what_was_not_checked_is_said():
     with planted("Abs", crash, only("Abs")):
         result = verify(parse_onnx("(float[8] x) => (float[8] y) { y = Log(x) }"))
-    assert "gives NaN for" in result.warnings[0]
-    assert "'acme' took no node" in result.warnings[1]
+    assert "gives NaN for" in result.warnings[-2]
+    assert "'acme' took no node" in result.warnings[-1]
 
 
 def test_the_command():
