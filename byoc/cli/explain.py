@@ -16,8 +16,6 @@ from byoc.cli import flags
 from byoc.cli.build import show_reasons
 from byoc.cli.terminal import show, show_json, show_section, show_table, show_warnings, working
 from byoc.support.wording import percent, tally
-from core_ir.errors import OptionError
-from json_runtime.system.files import opened, reason_of
 
 if TYPE_CHECKING:
     from byoc.tools.explain import Crossing, Explanation, NodeStory
@@ -57,16 +55,13 @@ def explain(
     flags.refuse_overwriting("html")
     if profile is not None and html is None:
         raise click.UsageError("--profile is for the page: add --html")
-    seconds = None if profile is None else _read_node_times(profile)
     with working(f"Explaining {model.name}"):
         build = configure(**options)
-        module = build.read(model)
-        partitioned = build.partition(module)
         suggest = node is None or html is not None
-        explanation = explanation_of(model, build, module, partitioned, suggest)
+        partitioned, explanation = explanation_of(model, build, profile, suggest)
     story = None if node is None else explanation.node(node)
     if html is not None:
-        explanation.save_html(html, seconds)
+        explanation.save_html(html)
     show_warnings(explanation.warnings)
     if as_json:
         show_json(msgspec.to_builtins(story or explanation))
@@ -77,20 +72,6 @@ def explain(
     if html is not None and not as_json:
         show(f"\nSaved {html} ({decimal(html.stat().st_size)}).")
     require_everything(partitioned, build.require)
-
-
-class _SavedProfile(msgspec.Struct):
-    seconds_by_node: dict[str, float]
-
-
-def _read_node_times(profile: Path) -> dict[str, float]:
-    try:
-        with opened(profile) as file:
-            return msgspec.json.decode(file.read(), type=_SavedProfile).seconds_by_node
-    except OSError as error:
-        raise OptionError(f"cannot read {profile}: {reason_of(error)}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise OptionError(f"{profile} is not from `byoc profile --json`: {error}") from None
 
 
 def _show_explanation(result: Explanation, top: int | None) -> None:

@@ -12,15 +12,12 @@ from byoc.frontend import import_onnx
 from byoc.frontend.files import IR_TEXT, contents_of, format_of, load_model
 from byoc.frontend.functions import IsKeptWhole, never
 from byoc.frontend.importer import read_inputs
-from byoc.frontend.protos import with_nested
-from byoc.frontend.topology import read_graph
 from byoc.passes import fix_shapes
 from core_ir.dim import evaluate, symbols
 from core_ir.errors import ModelError, OptionError
-from core_ir.graph import DEVICE_COPY, MAIN, ON_DEVICE, IRModule, Origin, Value
-from core_ir.rewrite import inline_fused, map_functions, origins_of, rewired
+from core_ir.graph import DEVICE_COPY, MAIN, ON_DEVICE, IRModule, Value
+from core_ir.rewrite import inline_fused, map_functions, rewired
 from core_ir.text import parse
-from core_ir.traversal import post_order
 from core_ir.verify import verify
 from json_runtime.format.program import RANDOM_INPUTS
 
@@ -59,20 +56,6 @@ def with_open_sizes_of_one(path: Path, shapes: Shapes) -> Shapes:
     ones = dict.fromkeys(symbols(*(dim for param in params for dim in param.shape)), 1)
     filled = {p.name: [evaluate(dim, ones) for dim in p.shape] for p in params}
     return {name: shape for name, shape in filled.items() if name not in defaults} | dict(shapes)
-
-
-def file_nodes(source: Source) -> list[Origin]:
-    """List the nodes of a model's file, with those that do not survive the import."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        source = _parsed(path) if format_of(path) == IR_TEXT else load_model(path)
-    if isinstance(source, IRModule):
-        return list(origins_of(source.main.all_nodes))
-    graphs = post_order(
-        [read_graph(source.graph)], lambda g: [s for n in g.nodes for s in n.subgraphs.values()]
-    )
-    named = [Origin(n.name, n.op_type) for n in with_nested(source.graph.node) if n.name]
-    return [*named, *(node.origin for graph in graphs for node in graph.nodes)]
 
 
 def _parsed(path: Path) -> IRModule:

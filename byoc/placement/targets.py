@@ -145,6 +145,11 @@ class TargetSet:
         """Each backend once, by priority."""
         return {candidate.name: candidate.backend for tier in self.tiers for candidate in tier}
 
+    @property
+    def spellings(self) -> dict[str, str]:
+        """Each backend's target, options and all, as a user would write it."""
+        return {each.name: str(each.target) for tier in reversed(self.tiers) for each in tier}
+
     def require_known(self, name: object, action: str) -> None:
         """Raise "cannot `action` `name`" unless the build has a backend of that name."""
         if not isinstance(name, str) or name not in self.backends:

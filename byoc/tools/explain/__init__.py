@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from byoc.building.build import Build
 from byoc.building.strategy import require_everything
 from byoc.building.warnings import warnings_of
 from byoc.driver import configure
-from byoc.frontend.source import Source, file_nodes
+from byoc.frontend.source import Source
 from byoc.placement.partition import Partitioned
 from byoc.placement.targets import TargetSet
 from byoc.report import (
@@ -28,64 +28,81 @@ from byoc.report import (
 )
 from byoc.support import arguments
 from byoc.target import Target
+from byoc.tools.explain.file_nodes import WrittenNode, written_nodes
 from byoc.tools.explain.graph import (
     OfferedOp,
     PlacedGraph,
     TensorInfo,
-    bytes_of,
     offered_ops,
     tensor_info,
 )
 from byoc.tools.explain.page import write_page
 from byoc.tools.explain.reasons import RegionSplit, nearest_misses, splits_of
 from byoc.tools.explain.suggestions import Suggestion, suggestions_for
-from core_ir.dim import symbols
+from byoc.tools.explain.times import ProfileSource, SavedProfile, Times
+from core_ir.dim import Symbol, symbols
 from core_ir.errors import OptionError
-from core_ir.graph import IRModule, Node
+from core_ir.graph import Node
 from core_ir.rewrite import origins_of
 from json_runtime.plugin.errors import did_you_mean, nearest
 
 __all__ = ["Explanation", "explain"]
 
 
-def explain(model: Source, targets: Iterable[Target | str] = (), **options: Any) -> Explanation:
+def explain(
+    model: Source,
+    targets: Iterable[Target | str] = (),
+    *,
+    profile: ProfileSource | None = None,
+    **options: Any,
+) -> Explanation:
     """Say where each node would run, why, and what to implement next.
 
-    It takes the arguments of `partition_and_build`, and fails as that does if `require` is not met.
+    Args:
+        profile: Times for the page. It must be of this model with these options.
+        options: Those of `partition_and_build`. It fails as that does if `require` is not met.
     """
     build = configure(targets, **options)
-    module = build.read(model)
-    partitioned = build.partition(module)
+    partitioned, explanation = explanation_of(model, build, profile)
     require_everything(partitioned, build.require)
-    explanation = explanation_of(model, build, module, partitioned)
     warn_of(explanation.warnings)
     return explanation
 
 
 def explanation_of(
-    model: Source, build: Build, module: IRModule, partitioned: Partitioned, suggest: bool = True
-) -> Explanation:
-    """Explain a partitioned model. `module` is as `build` read it. Suggesting is the slow part."""
-    graph, target_set = PlacedGraph(partitioned), build.target_set
+    model: Source, build: Build, profile: ProfileSource | None, suggest: bool = True
+) -> tuple[Partitioned, Explanation]:
+    """Partition a model and explain it, at a profile's sizes. Suggesting is the slow part."""
+    saved = None if profile is None else SavedProfile.of(profile)
+    build, module = saved.read(model, build) if saved else (build, build.read(model))
+    partitioned, target_set = build.partition(module), build.target_set
+    if saved:
+        saved.require_same_build(build, regions_of(partitioned.module))
+    sizes = {Symbol(name): size for name, size in saved.open_sizes.items()} if saved else {}
+    graph = PlacedGraph(partitioned, sizes)
     candidates = {candidate.name: candidate for tier in target_set.tiers for candidate in tier}
     misses = {name: nearest_misses(graph, candidate) for name, candidate in candidates.items()}
     steps = list(offered_ops(graph, misses))
     running = {origin.node for origin in origins_of(graph.nodes)}
     names = partitioned.module.output_names or [value.name for value in module.main.results]
     values = [*graph.function.params, *graph.function.producers]
-    return Explanation(
+    open_sizes = symbols(*(dim for value in values for dim in value.shape))
+    written = written_nodes(model)
+    return partitioned, Explanation(
         model=Path(model).name if isinstance(model, str | os.PathLike) else "model",
         nodes=_count_placed_nodes(graph.nodes),
         operations=sum(graph.operations.values()),
-        open_sizes=[size.text for size in symbols(*(dim for v in values for dim in v.shape))],
+        open_sizes=[size.text for size in open_sizes if size not in sizes],
         targets=list(_shares(graph, target_set)),
         regions=list(_region_costs(graph)),
         crossings=[
-            Crossing(value.name, source, target, bytes_of([value]))
+            Crossing(value.name, source, target, graph.bytes_of([value]))
             for (value, target), source in graph.crossings.items()
         ],
         copies=[
-            Crossing(copy.output.name, copy.operands[0].device, copy.device, bytes_of(copy.outputs))
+            Crossing(
+                copy.output.name, copy.operands[0].device, copy.device, graph.bytes_of(copy.outputs)
+            )
             for copy in graph.copies
         ],
         rejected=by_reason(rejections_of(partitioned.remarks)),
@@ -96,7 +113,9 @@ def explanation_of(
         inputs=[tensor_info(graph, value) for value in graph.function.params],
         outputs=[tensor_info(graph, *r) for r in zip(graph.function.results, names, strict=True)],
         steps=steps,
-        removed={o.node: o.op for o in file_nodes(model) if o.node not in running},
+        written={name: node for name, node in written.items() if name in running},
+        removed={name: node.op for name, node in written.items() if name not in running},
+        times=Times.of(saved, steps) if saved else None,
     )
 
 
@@ -133,8 +152,8 @@ def _region_costs(graph: PlacedGraph) -> Iterator[RegionCost]:
         yield RegionCost(
             **vars(region),
             operations=sum(graph.operations[node] for node in graph.regions[region.symbol]),
-            bytes_in=bytes_of(function.params),
-            bytes_out=bytes_of(function.results),
+            bytes_in=graph.bytes_of(function.params),
+            bytes_out=graph.bytes_of(function.results),
         )
 
 
@@ -212,8 +231,12 @@ class Explanation:
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     steps: list[OfferedOp]
+    written: dict[str, WrittenNode]
+    """The ONNX nodes that the steps came from, as the file has them, by name."""
     removed: dict[str, str]
     """The types of the ONNX nodes that were folded, simplified away or never needed, by name."""
+    times: Times | None
+    """What the profile measured, if one was given."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the explanation as plain data, ready for `json.dumps`."""
@@ -233,13 +256,15 @@ class Explanation:
     def save_html(
         self, path: str | os.PathLike[str], seconds: Mapping[str, float] | None = None
     ) -> None:
-        """Write one page that needs no network. `seconds` has a profile's times by ONNX node."""
-        write_page(path, self.to_dict(), self.steps, seconds)
+        """Write one page that needs no network. `seconds` has estimates by ONNX node."""
+        times = self.times if seconds is None else Times.by_node(seconds, self.steps)
+        write_page(path, replace(self, times=times).to_dict())
 
     def _suggest_nodes(self, name: str) -> str:
         names = list(dict.fromkeys(node for step in self.steps for node in step.nodes))
         makers = [s for s in self.steps if any(tensor.name == name for tensor in s.outputs)]
         close = [node for step in makers for node in step.nodes[-1:]]
+        close = close or [node for node, written in self.written.items() if name in written.outputs]
         close = close or [node for node in names if name in node][:3]
         close = close or nearest(name, names, count=3)
         return f". {did_you_mean(close)}" if close else ""

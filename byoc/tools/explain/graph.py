@@ -8,6 +8,7 @@ from byoc.placement.partition import Partitioned
 from byoc.placement.place import Declined
 from byoc.placement.targets import Reason
 from core_ir.cost import at_sizes, operation_count
+from core_ir.dim import Symbol
 from core_ir.graph import (
     CALL,
     DEVICE_COPY,
@@ -20,7 +21,7 @@ from core_ir.graph import (
     Node,
     Value,
 )
-from core_ir.rewrite import parts_of, rewired
+from core_ir.rewrite import origins_of, parts_of, rewired
 from core_ir.text.literals import attribute_text
 from core_ir.types import Origin
 
@@ -44,11 +45,11 @@ class PlacedGraph:
     """A partitioned model with its regions, matches and bodies inlined, and copies left out.
 
     Control flow follows the nodes of its bodies, and reads their results. So each region is a run
-    of consecutive nodes.
+    of consecutive nodes. Amounts are at `sizes`, and any other open size counts as 1.
     """
 
-    def __init__(self, partitioned: Partitioned) -> None:
-        self.module = partitioned.module
+    def __init__(self, partitioned: Partitioned, sizes: Mapping[Symbol, int]) -> None:
+        self.module, self.sizes = partitioned.module, sizes
         self.declined = [r for r in partitioned.remarks if isinstance(r, Declined)]
         self.locations: dict[Node, Location] = {}
         self._aliases: dict[Value, Value] = {}
@@ -95,7 +96,10 @@ class PlacedGraph:
 
     @cached_property
     def operations(self) -> Mapping[Node, int]:
-        return {node: at_sizes(operation_count(node)) for node in self.nodes}
+        return {node: at_sizes(operation_count(node), self.sizes) for node in self.nodes}
+
+    def bytes_of(self, values: Iterable[Value]) -> int:
+        return sum(at_sizes(value.type.nbytes, self.sizes) for value in values)
 
     def share_of(self, nodes: Iterable[Node]) -> float:
         """Give some nodes' share of the model's arithmetic."""
@@ -134,13 +138,20 @@ class PlacedGraph:
             reasons[node] = {target: why for target, why in said.items() if target != node.target}
         return reasons
 
+    def origins(self, node: Node) -> tuple[Origin, ...]:
+        """Give a node's origins. One that has none may finish what a node of its op began: when
+        attention is recognised and expanded again, the file's one Transpose becomes two."""
+        begun = (s for s in self.sources(node) if s.op == node.op and _is_interim(s))
+        return node.origins or origins_of(begun)
+
     def sources(self, node: Node) -> list[Node]:
         """List what a node waits for. A body does not wait for the loop that binds its sizes."""
         return [s for s in self.function.sources(node) if self.position[s] < self.position[node]]
 
 
-def bytes_of(values: Iterable[Value]) -> int:
-    return sum(at_sizes(value.type.nbytes) for value in values)
+def _is_interim(node: Node) -> bool:
+    """Whether a node's result is no tensor of the file, and so has the name that a builder gave."""
+    return node.outputs[0].name == f"_{node.op.lower()}"
 
 
 def _identity(node: Node) -> object:
@@ -190,8 +201,8 @@ def offered_ops(
         attrs = {} if node.op in EXECUTOR_OPS else node.attrs
         yield OfferedOp(
             op=node.op,
-            nodes=[origin.node for origin in node.origins],
-            ops=[origin.op for origin in node.origins],
+            nodes=[origin.node for origin in graph.origins(node)],
+            ops=[origin.op for origin in graph.origins(node)],
             target=node.target,
             region=location.region,
             inside=list(location.body),
@@ -210,4 +221,5 @@ def tensor_info(graph: PlacedGraph, value: Value, name: str | None = None) -> Te
     producer = graph.function.producers.get(value)
     source = None if producer is None else graph.position[producer]
     is_constant = isinstance(value, Constant)
-    return TensorInfo(name or value.name, str(value.type), bytes_of([value]), source, is_constant)
+    nbytes = graph.bytes_of([value])
+    return TensorInfo(name or value.name, str(value.type), nbytes, source, is_constant)

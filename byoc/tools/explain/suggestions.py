@@ -15,7 +15,7 @@ from byoc.placement.targets import Candidate, TargetSet
 from byoc.support import progress
 from byoc.support.wording import counted, percent
 from byoc.target import Target
-from byoc.tools.explain.graph import PlacedGraph, bytes_of
+from byoc.tools.explain.graph import PlacedGraph
 from byoc.tools.explain.reasons import splits_of
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.graph import IRModule
@@ -44,7 +44,7 @@ class Outcome:
             nodes=len(origins_of(own)),
             operation_share=graph.share_of(own),
             regions=len(graph.regions),
-            crossing_bytes=bytes_of(value for value, _ in graph.crossings),
+            crossing_bytes=graph.bytes_of(value for value, _ in graph.crossings),
             copies=len(graph.copies),
         )
 
@@ -73,7 +73,7 @@ class WhatIfPlacer:
     """Places a model as if a target took more ops: greedily, as unwritten kernels have no times."""
 
     def __init__(self, build: Build, module: IRModule, graph: PlacedGraph) -> None:
-        self._build, self._module = build, module
+        self._build, self._module, self._sizes = build, module, graph.sizes
         is_greedy = not (build.strategy.search or build.strategy.plan)
         self.baseline = graph if is_greedy else self._placed(build.target_set)
         self._caveat = None if is_greedy else "Both figures are the greedy strategy's."
@@ -105,7 +105,8 @@ class WhatIfPlacer:
         return WhatIf(addition, target_set, Outcome.of(graph, target), gained, caveat)
 
     def _placed(self, target_set: TargetSet) -> PlacedGraph:
-        return PlacedGraph(self._build.greedy_with(target_set).partition(self._module))
+        partitioned = self._build.greedy_with(target_set).partition(self._module)
+        return PlacedGraph(partitioned, self._sizes)
 
 
 def _candidate(target_set: TargetSet, name: str) -> Candidate:

@@ -27,8 +27,6 @@ __all__ = ["Profile", "profile"]
 
 
 _WARM_UP_RUNS = 2
-_NOISE_FACTOR, _NOISE_SECONDS = 1.1, 5e-6
-"""A region must lose by this much before it counts as slower."""
 
 
 def profile(
@@ -73,7 +71,7 @@ def profile(
         ]
     warnings = [
         *artifact.report.warnings,
-        *filter(None, map(_warning_if_slower_than_host, regions)),
+        *(_slower_than_host(region) for region in regions if region.is_slower_than_host),
     ]
     warn_of(warnings)
     return Profile(
@@ -81,6 +79,8 @@ def profile(
         threads=loaded.threads,
         runs=runs,
         inputs=work.input_types,
+        open_sizes={size.name: value for size, value in work.sizes.items()},
+        targets={region.target: build.target_set.spellings[region.target] for region in regions},
         seconds=median(seconds),
         regions=regions,
         steps=list(times.steps.values()),
@@ -120,10 +120,8 @@ def _operations_by_node(work: Workload) -> Mapping[str, int]:
     return counts
 
 
-def _warning_if_slower_than_host(region: RegionTime) -> str | None:
-    on_host = region.host_seconds
-    if on_host is None or region.seconds <= on_host * _NOISE_FACTOR + _NOISE_SECONDS:
-        return None
+def _slower_than_host(region: RegionTime) -> str:
+    on_host = region.host_seconds or 0
     nodes = f"{main_node(region.nodes, region.ops) or region.symbol}{and_more(region.nodes)}"
     around = region.copy_seconds + region.hook_seconds
     overhead = f", {around * 1e3:.3f} ms of it in copies and hooks" if around else ""

@@ -11,7 +11,9 @@ from copy import copy
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from statistics import median
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
 
 from byoc.building.build import BuiltArtifact
 from byoc.report import ReportedRegion
@@ -28,6 +30,11 @@ from json_runtime.format.sizes import SizeResolver
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 StepKey: TypeAlias = int | DeviceHook
 _PROCESS = 1
+_NOISE_FACTOR, _NOISE_SECONDS = 1.1, 5e-6
+"""A region must lose by this much before it counts as slower."""
+# The bounds are checked when a profile is read back.
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def main_node(nodes: list[str], ops: list[str]) -> Origin | None:
@@ -49,11 +56,11 @@ class StepTime:
     nodes: list[str]
     ops: list[str]
     """The types of `nodes`, in the same order."""
-    count: int
+    count: Count
     """How often a run takes it, which a loop decides. The amounts below are for all of those."""
-    seconds: float
-    operations: int = 0
-    bytes: int = 0
+    seconds: Seconds
+    operations: Count = 0
+    bytes: Count = 0
     """What a copy moves."""
 
     @property
@@ -73,11 +80,11 @@ class RegionTime:
     device: str
     nodes: list[str]
     ops: list[str]
-    kernel_seconds: float
-    copy_seconds: float
-    hook_seconds: float
-    operations: int
-    host_seconds: float | None = None
+    kernel_seconds: Seconds
+    copy_seconds: Seconds
+    hook_seconds: Seconds
+    operations: Count
+    host_seconds: Seconds | None = None
     """What its nodes take in a build for the host alone. None if it is the host's own region, or
     if the host lacks one of them."""
 
@@ -89,6 +96,11 @@ class RegionTime:
     def gflops(self) -> float | None:
         return _gflops(self.operations, self.kernel_seconds)
 
+    @property
+    def is_slower_than_host(self) -> bool:
+        on_host = self.host_seconds
+        return on_host is not None and self.seconds > on_host * _NOISE_FACTOR + _NOISE_SECONDS
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -96,6 +108,10 @@ class Profile:
     threads: int
     runs: int
     inputs: Mapping[str, TensorType]
+    open_sizes: Mapping[str, int]
+    """What the inputs made of the sizes that the build left open."""
+    targets: Mapping[str, str]
+    """How each backend that ran was asked for, by its name."""
     seconds: float
     """Of a normal run, in which no step is timed."""
     regions: list[RegionTime]

@@ -70,8 +70,9 @@ def test_the_page_takes_the_times_that_profile_printed():
     profile = byoc(f"profile {SPLIT} --runs 1 --json").stdout
     Path("times.json").write_text(profile)
     byoc(f"explain {SPLIT} --html page.html --profile times.json")
-    shown = json.loads(re.search(r'"seconds":(\[.*?\])', Path("page.html").read_text())[1])
-    assert sum(shown) == pytest.approx(sum(json.loads(profile)["seconds_by_node"].values()))
+    facts = json.loads(re.search('id="facts".*?>(.*?)</script>', Path("page.html").read_text())[1])
+    shown = sum(time["seconds"] for time in facts["times"]["ops"] if time)
+    assert shown == pytest.approx(sum(json.loads(profile)["seconds_by_node"].values()))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-// What the panel says of the selected step, region, input or output.
+// What the panel says of the selected step, region, part, input or output.
 
 function tensorEntry(tensor) {
   const source = sourceOf(tensor);
@@ -14,16 +14,50 @@ function tensorEntry(tensor) {
   return source ? button("entry", () => goTo(source), lines) : element("div.entry", lines);
 }
 
-function timeRow({ seconds }, operations) {
-  if (!totalSeconds) return null;
-  const speed = seconds > 0 && operations > 0 ? `, ${operationsText(operations / seconds)}/s` : "";
-  return ["time", `${secondsText(seconds)} (${percent(seconds / totalSeconds)})${speed}`];
+function timeRow(item) {
+  const time = timeOf(item);
+  if (!time) return times && ["time", "no kernel ran for it"];
+  return [
+    "time",
+    time.is_estimate ? `≈${shareText(time.seconds)}, an estimate` : shareText(time.seconds),
+  ];
+}
+
+function regionTimeRows(group) {
+  const time = regionTimes.get(group.region.symbol);
+  if (!time) return [timeRow(group)];
+  const { kernel_seconds, copy_seconds, hook_seconds, host_seconds, operations } = time;
+  const verdict = isSlowerThanHost(group) && element("span.note", ", which is faster");
+  return [
+    timeRow(group),
+    ["kernels", withSpeed(secondsText(kernel_seconds), operations, kernel_seconds)],
+    copy_seconds > 0 && ["copies", secondsText(copy_seconds)],
+    hook_seconds > 0 && ["hooks", secondsText(hook_seconds)],
+    host_seconds !== null && ["on the host", [secondsText(host_seconds), verdict]],
+  ];
 }
 
 const arithmeticRow = (count) => [
   "arithmetic",
   `${operationsText(count)} (${percent(count / (facts.operations || 1))})`,
 ];
+
+// A node as the file has it, whatever the compiler made of it.
+function writtenEntry(name, leaf) {
+  const { op, attributes, outputs: results } = writtenNodes.get(name) ?? {};
+  const parts = leavesNamed([name]);
+  const split = `This node was split into ${counted(parts.length, "op")}.`;
+  return element(
+    "div",
+    element("div.row", element("span.name", name), element("span.end", op)),
+    pairs([
+      ...Object.entries(attributes ?? {}),
+      ...(results ?? []).map((result) => ["gives", element("span.name", result)]),
+    ]),
+    parts.length > 1 && element("p.note", `${split} This is op ${parts.indexOf(leaf) + 1}.`),
+    parts.filter((part) => part !== leaf).map((part) => itemEntry(part)),
+  );
+}
 
 function stepSections(leaf) {
   const { step } = leaf;
@@ -42,10 +76,9 @@ function stepSections(leaf) {
     step.rule && ["rule", step.rule],
     step.inside.length > 0 && ["inside", step.inside.join(", ")],
     arithmeticRow(step.operations),
-    timeRow(leaf, step.operations),
+    timeRow(leaf),
   ]);
-  const origin = (name, i) =>
-    element("div.row", element("span.name", name), element("span.end", step.ops[i]));
+  const added = !step.nodes.length && element("p.note", "The compiler added this op.");
   const result = (tensor) =>
     element(
       "div.entry",
@@ -54,18 +87,29 @@ function stepSections(leaf) {
     );
   const attributes = Object.entries(step.attributes);
   return [
-    element("section", element("h2", step.op), element("p.name.muted.entry", leaf.name), summary),
+    element(
+      "section",
+      element("h2", step.op),
+      element("p.name.muted.entry", leaf.name),
+      summary,
+      added,
+    ),
     section("Declined by", Object.entries(step.declined), refusal),
     section(
       "Matched together with",
       step.match.filter((i) => i !== leaf.index),
-      (i) => leafEntry(steps[i]),
+      (i) => itemEntry(steps[i]),
     ),
-    section("In the ONNX file", step.ops.join() === step.op ? [] : step.nodes, origin, MOST_HITS),
-    section("Attributes", attributes.length ? [attributes] : [], pairs),
+    section("In the ONNX file", step.nodes, (name) => writtenEntry(name, leaf)),
+    section(
+      "Measured in",
+      kernels.filter((kernel) => kernel.steps.includes(leaf.index)),
+      kernelEntry,
+    ),
+    section("Attributes, as offered", attributes.length ? [attributes] : [], pairs),
     section("Inputs", step.inputs, tensorEntry),
     section("Outputs", step.outputs, result),
-    section("Read by", leaf.readers, (reader) => leafEntry(reader, reader.target)),
+    section("Read by", leaf.readers, (reader) => itemEntry(reader, reader.target)),
   ];
 }
 
@@ -73,9 +117,10 @@ function regionSections(group) {
   const { region } = group;
   const summary = pairs([
     ["runs on", [targetLabel(region.target), ` (${region.device})`]],
-    ["nodes", `${region.nodes.length}: ${tally(region.ops)}`],
+    ["holds", `${counted(group.steps.length, "op")}, from ${counted(region.nodes.length, "node")}`],
+    ["nodes", tally(region.ops)],
     arithmeticRow(region.operations),
-    timeRow(group, region.operations),
+    ...regionTimeRows(group),
     ["reads", bytesText(region.bytes_in)],
     ["gives", bytesText(region.bytes_out)],
   ]);
@@ -100,7 +145,15 @@ function regionSections(group) {
       facts.splits.filter((s) => [s.first, s.second].includes(region.symbol)),
       apart,
     ),
-    section("Ops", group.steps, (leaf) => leafEntry(leaf), 12),
+    section("Ops", group.steps, (leaf) => itemEntry(leaf), 12),
+  ];
+}
+
+function partSections(group) {
+  const summary = pairs([["holds", counted(group.steps.length, "op")], timeRow(group)]);
+  return [
+    element("section", element("h2", rangeOf(group)), summary),
+    section("Ops", group.steps, (leaf) => itemEntry(leaf), 12),
   ];
 }
 
@@ -117,14 +170,12 @@ function portSections(leaf) {
       element("p.name.muted.entry", leaf.name),
       summary,
     ),
-    section("Comes from", source ? [source] : [], (each) => leafEntry(each)),
-    section("Read by", leaf.readers, (reader) => leafEntry(reader, reader.target)),
+    section("Comes from", source ? [source] : [], (each) => itemEntry(each)),
+    section("Read by", leaf.readers, (reader) => itemEntry(reader, reader.target)),
   ];
 }
 
 function showItem(item, back) {
-  showPanel(
-    back,
-    ...({ step: stepSections, region: regionSections }[item.kind] ?? portSections)(item),
-  );
+  const sections = { step: stepSections, region: regionSections, part: partSections }[item.kind];
+  showPanel(back, ...(sections ?? portSections)(item));
 }

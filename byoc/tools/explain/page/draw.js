@@ -1,6 +1,6 @@
 // Drawing the tree. An item keeps its element until it or a child folds.
 
-const slowest = steps.reduce((most, leaf) => Math.max(most, leaf.seconds), 0);
+const slowest = steps.reduce((most, leaf) => Math.max(most, timeOf(leaf)?.seconds ?? 0), 0);
 
 function drawn(item) {
   if (!item.element) {
@@ -13,22 +13,25 @@ function drawn(item) {
   return item.element;
 }
 
-const timeLabel = (item) => facts.seconds && element("span.end", secondsText(item.seconds));
+// The graph is one tab stop, so none of its boxes is. A box's title has what the box cuts short.
+const box = (classes, title, onClick, ...children) =>
+  Object.assign(button(classes, onClick, ...children), { tabIndex: -1, title });
+
+const timeLabel = (item) => timeOf(item) && element("span.end", timeText(timeOf(item)));
 
 function drawStep(leaf) {
   const { op, nodes, declined } = leaf.step;
   const more = nodes.length > 1 ? ` +${nodes.length - 1}` : "";
   const flag = Object.keys(declined).length > 0 && element("span.flag");
-  const made = button(
+  const seconds = timeOf(leaf)?.seconds;
+  return box(
     "step",
+    [op, ...nodes].join("\n"),
     () => select(leaf),
     element("div.row", element("b.clipped", op), flag, timeLabel(leaf)),
     element("div.name.clipped", tail(leaf.name, 28 - more.length) + more),
-    leaf.seconds > 0 &&
-      withStyle(element("div.heat"), { width: `${(leaf.seconds / slowest) * 100}%` }),
+    seconds > 0 && withStyle(element("div.heat"), { width: `${(seconds / slowest) * 100}%` }),
   );
-  made.title = leaf.name;
-  return made;
 }
 
 function drawPort(leaf) {
@@ -36,7 +39,7 @@ function drawPort(leaf) {
     element("div.name.clipped", leaf.name),
     element("div.muted.clipped", leaf.tensor.type),
   ];
-  return button("port", () => select(leaf), lines);
+  return box("port", `${leaf.name}\n${leaf.tensor.type}`, () => select(leaf), lines);
 }
 
 function titleOf(group) {
@@ -44,28 +47,30 @@ function titleOf(group) {
   if (group.region) {
     const body = group.steps[0].step.inside.at(-1)?.match(/body|branch/)[0];
     const label = `#${group.number}${{ body: " in a loop", branch: " in a branch" }[body] ?? ""}`;
-    return [arrow, targetLabel(group.target), element("span.muted.clipped", label)];
+    const loss = isSlowerThanHost(group) && element("span.note.loss", "slower than host");
+    return [arrow, targetLabel(group.target), element("span.muted.clipped", label), loss];
   }
+  return [arrow, element("span.target.clipped", rangeOf(group))];
+}
+
+function rangeOf(group) {
+  if (!group.steps.length) return "inputs and outputs";
   const ends = [group.steps[0], group.steps.at(-1)];
   const numbers = ends.map((leaf) => regions.get(leaf?.step.region)?.number);
   const isOfRegions = !group.target && numbers.every(Boolean);
   const positions = ends.map((leaf) => leaf?.index + 1);
-  let range = isOfRegions ? `regions ${numbers.join("–")}` : `ops ${positions.join("–")}`;
-  if (!group.steps.length) range = "inputs and outputs";
-  return [arrow, element("span.target.clipped", range)];
+  return isOfRegions ? `regions ${numbers.join("–")}` : `ops ${positions.join("–")}`;
 }
 
 function drawFolded(group) {
   const ops = group.steps.map((leaf) => leaf.step.op);
   const names = group.steps.map((leaf) => leaf.name);
-  const size = element(
-    "span.end",
-    facts.seconds ? secondsText(group.seconds) : counted(ops.length, "op"),
-  );
+  const size = timeLabel(group) || element("span.end", counted(ops.length, "op"));
   const contents = tally(ops.length ? ops : group.leaves.map((leaf) => leaf.kind));
   const scope = (names.length > 1 && commonScope(names)) || names[0];
-  return button(
+  return box(
     "folded",
+    `${contents}\n${scope ?? ""}`,
     () => toggle(group),
     element("div.row", titleOf(group), size),
     element("div.muted.clipped", contents),
@@ -81,7 +86,7 @@ function mixture(group) {
 
 function drawUnfolded(group) {
   const { places, routes } = boxOf(group);
-  const heading = group.parent && button("heading", () => toggle(group), titleOf(group));
+  const heading = group.parent && box("heading", "Fold", () => toggle(group), titleOf(group));
   const children = group.children.map((child, i) =>
     withStyle(drawn(child), { left: `${places[i].x}px`, top: `${places[i].y}px` }),
   );

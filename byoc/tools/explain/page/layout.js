@@ -1,6 +1,6 @@
 // Where the children of one group go, and the routes between them.
 
-const SIZES = { step: [196, 40], input: [180, 36], output: [180, 36], folded: [244, 58] };
+const SIZES = { step: [228, 44], input: [208, 42], output: [208, 42], folded: [272, 66] };
 const MOST_ON_A_BORDER = 12;
 const MOST_FLOWS = 100;
 const solved = new Map(); // by the problem, since a network repeats its layers

@@ -1,69 +1,79 @@
-// Selection, search and the controls.
+// Going from place to place, and the controls.
 
 const MOST_UNFOLDED = 400; // steps, when the page opens
+const ZOOM_STEP = 1.25;
 const search = byId("search");
-let listHits = null; // shows the current hits again
+let place = NOWHERE;
 
-function select(item) {
-  view.selected = item;
+// Show a place in the panel and mark it in the graph, which stays where it is.
+function show(next) {
+  place = next;
+  const { selected, query, list } = place;
+  const listed = query.trim() ? listFound(query) : listNamed(list);
+  Object.assign(view, { selected, hits: new Set(listed?.hits) });
+  if (search.value !== query) search.value = query;
+  if (listed && (place.isListing || !selected)) showHitList(listed);
+  else if (!selected) showOverview();
+  else if (listed)
+    showItem(
+      selected,
+      button("back", () => go({ isListing: true }), "← Hits"),
+    );
+  else showItem(selected, button("back", clear, "← Overview"));
   mark();
-  const back = listHits ? button("back", listHits, "← Hits") : button("back", clear, "← Overview");
-  showItem(item, back);
+  drawStrip();
 }
+
+function go(change, isRefinement = false) {
+  const next = { ...place, ...change };
+  record(next, isRefinement);
+  show(next);
+}
+
+const clear = () => go(NOWHERE);
+const select = (item, isRefinement) => go({ selected: item, isListing: false }, isRefinement);
 
 function goTo(item) {
-  reveal(item);
   select(item);
+  reveal(item);
 }
 
-function showHits(title, hits, removed = []) {
-  Object.assign(view, { hits: new Set(hits), selected: null });
-  listHits = () => showHitList(title, hits, removed);
-  listHits();
-  mark();
-  drawStrip();
-  if (hits.length) scrollTo(shownFor(hits[0]));
-}
-
-function clear() {
-  Object.assign(view, { hits: new Set(), selected: null });
-  [search.value, listHits] = ["", null];
-  mark();
-  drawStrip();
-  showOverview();
-}
-
-function wordsOf({ step, name }) {
-  if (!step) return [name];
-  const tensors = [...step.inputs.filter((tensor) => tensor.is_constant), ...step.outputs];
-  return [
-    step.op,
-    ...step.nodes,
-    ...step.ops,
-    step.rule ?? "",
-    step.region ?? "",
-    ...tensors.map((t) => t.name),
-  ];
-}
-
-// Every word of the query must occur. A node with exactly that name comes first.
-function find(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!words.length) return clear();
-  const fits = (text) => words.every((word) => text.includes(word));
-  const hits = leaves.filter((leaf) =>
-    fits((leaf.text ??= wordsOf(leaf).join("\n").toLowerCase())),
-  );
-  const isExact = (leaf) => (leaf.step?.nodes ?? [leaf.name]).includes(query);
-  hits.sort((a, b) => isExact(b) - isExact(a));
-  const removed = Object.entries(facts.removed).filter(([name]) => fits(name.toLowerCase()));
-  showHits(`“${query}”`, hits, removed);
+// With no hit to show, the graph returns to the selection.
+function showHits(change, isRefinement) {
+  go({ query: "", list: "", isListing: true, ...change }, isRefinement);
+  const [first = view.selected] = view.hits;
+  if (first) bringIntoView(shownFor(first));
 }
 
 function stepThroughHits(direction) {
   const hits = [...view.hits];
-  const at = hits.indexOf(view.selected);
+  const at = place.isListing ? -1 : hits.indexOf(view.selected);
   if (hits.length) goTo(hits.at((at < 0 ? Math.min(direction, 0) : at + direction) % hits.length));
+}
+
+function returnToAddress() {
+  show(placeInAddress());
+  if (restoreView()) return;
+  const [first] = view.hits;
+  if (view.selected) reveal(view.selected);
+  else if (first) scrollTo(shownFor(first));
+}
+
+// The graph is one tab stop. As in a tree view, the arrows walk over what is shown, and fold it.
+let walkedTo = null;
+function walk(direction) {
+  const order = shownItems(root).slice(1);
+  const at = view.selected && order.indexOf(shownFor(view.selected));
+  const next = at === null ? shownFor(leafInView()) : order[at + direction];
+  if (!next) return;
+  select(next, view.selected !== null && view.selected === walkedTo);
+  bringIntoView((walkedTo = next));
+}
+
+function foldAtSelection(isOpen) {
+  const item = view.selected && shownFor(view.selected);
+  const group = isOpen || item?.isOpen ? item : item?.parent;
+  if (group?.children && group !== root && Boolean(group.isOpen) !== isOpen) toggle(group);
 }
 
 function switchTheme() {
@@ -75,21 +85,54 @@ function switchTheme() {
   drawStrip();
 }
 
+const clicks = {
+  theme: switchTheme,
+  fold: () => setAllOpen(false),
+  unfold: () => setAllOpen(true),
+  fit: zoomToFit,
+  "zoom-in": () => zoomTo(view.zoom * ZOOM_STEP),
+  "zoom-out": () => zoomTo(view.zoom / ZOOM_STEP),
+  "zoom-reset": () => zoomTo(1),
+};
+const nextHit = (event) => stepThroughHits(event.shiftKey ? -1 : 1);
+const KEYS_IN_SEARCH = { Escape: clear, Enter: nextHit };
+const KEYS_ON_BUTTONS = {
+  Escape: clear,
+  "/": () => search.select(),
+  "+": clicks["zoom-in"],
+  "=": clicks["zoom-in"],
+  "-": clicks["zoom-out"],
+  0: clicks["zoom-reset"],
+  f: clicks.fit,
+};
+const KEYS = { ...KEYS_ON_BUTTONS, Enter: nextHit };
+const KEYS_IN_GRAPH = {
+  ...KEYS,
+  Enter: (event) => (view.hits.size ? nextHit(event) : byId("panel").focus()),
+  ArrowDown: () => walk(1),
+  ArrowUp: () => walk(-1),
+  ArrowRight: () => foldAtSelection(true),
+  ArrowLeft: () => foldAtSelection(false),
+};
+
+function keysOf(target) {
+  if (target === search) return KEYS_IN_SEARCH;
+  if (target === viewport) return KEYS_IN_GRAPH;
+  return target.matches("button, summary") ? KEYS_ON_BUTTONS : KEYS;
+}
+
 function onKey(event) {
-  const isTyping = event.target === search;
-  if (event.key === "Escape") clear();
-  else if (event.key === "/" && !isTyping) search.select();
-  else if (event.key === "Enter" && (isTyping || event.target === document.body))
-    stepThroughHits(event.shiftKey ? -1 : 1);
-  else return;
+  const act = keysOf(event.target)[event.key];
+  if (!act || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
+  act(event);
 }
 
 function onWheel(event) {
   if (!event.ctrlKey && !event.metaKey) return;
   event.preventDefault();
   const { left, top } = viewport.getBoundingClientRect();
-  zoomTo(view.zoom * Math.exp(-event.deltaY / 400), event.clientX - left, event.clientY - top);
+  zoomAt(view.zoom * Math.exp(-event.deltaY / 400), event.clientX - left, event.clientY - top);
 }
 
 function onDrag(event) {
@@ -105,32 +148,30 @@ function onStrip(event) {
   scrollTo(shownFor(steps[Math.max(0, Math.min(index, steps.length - 1))]));
 }
 
-const clicks = {
-  theme: switchTheme,
-  fold: () => setAllOpen(false),
-  unfold: () => setAllOpen(true),
-  "zoom-in": () => zoomTo(view.zoom * 1.25),
-  "zoom-out": () => zoomTo(view.zoom / 1.25),
-  "zoom-reset": () => zoomTo(1),
-};
-for (const [id, act] of Object.entries(clicks)) byId(id).addEventListener("click", act);
-search.addEventListener("input", () => find(search.value));
+for (const [id, act] of Object.entries(clicks)) byId(id).addEventListener("click", () => act());
+search.addEventListener("input", () =>
+  showHits({ query: search.value }, place.isListing && place.query !== ""),
+);
 document.addEventListener("keydown", onKey);
+viewport.addEventListener("click", () => viewport.focus({ preventScroll: true }));
 viewport.addEventListener("wheel", onWheel, { passive: false });
 viewport.addEventListener("pointermove", onDrag);
-viewport.addEventListener("scroll", showWindow);
+viewport.addEventListener("scroll", () => (showWindow(), saveViewSoon()));
 for (const kind of ["pointerdown", "pointermove"]) byId("strip").addEventListener(kind, onStrip);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawStrip);
 addEventListener("resize", () => (drawStrip(), showWindow()));
+addEventListener("popstate", returnToAddress);
+addEventListener("beforeunload", saveView);
+history.scrollRestoration = "manual";
 
-byId("summary").textContent = [
+byId("summary").title = byId("summary").textContent = [
   counted(facts.nodes, "node"),
   counted(facts.regions.length, "region"),
   operationsText(facts.operations),
   facts.crossings.length &&
     `${bytesText(sum(facts.crossings, (each) => each.bytes))} between targets`,
   facts.copies.length && `${facts.copies.length} ${facts.copies.length > 1 ? "copies" : "copy"}`,
-  totalSeconds && secondsText(totalSeconds),
+  times && (times.run ? `${secondsText(times.run.seconds)} a run` : timeText(timeOf(root))),
 ]
   .filter(Boolean)
   .join(" · ");
@@ -138,8 +179,6 @@ byId("summary").textContent = [
 // A small model opens whole. A large one opens as far as its first step.
 const opened = steps.length <= MOST_UNFOLDED ? groups : ancestry(steps[0].parent);
 for (const group of opened) setOpen(group, true);
-view.zoom = Math.max(0.7, Math.min((viewport.clientWidth - 20) / boxOf(root).width, 1));
 redraw();
-viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
-drawStrip();
-showOverview();
+scrollTo(shownFor(steps[0] ?? root), Infinity);
+returnToAddress();

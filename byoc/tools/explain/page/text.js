@@ -3,7 +3,7 @@
 const facts = JSON.parse(document.getElementById("facts").textContent);
 const byId = (id) => document.getElementById(id);
 const sum = (items, amount) => items.reduce((total, item) => total + amount(item), 0);
-const totalSeconds = facts.seconds ? sum(facts.seconds, (time) => time) : 0;
+const writtenNodes = new Map(Object.entries(facts.written));
 
 // element("div.row.muted", child, "text", ...). Children that are false or null are left out.
 function element(spelling, ...children) {
@@ -40,7 +40,7 @@ function scaled(amount, units) {
 
 const bytesText = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
 const operationsText = (count) => scaled(count, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"]);
-const secondsText = (time) => scaled(time * 1e9, ["ns", "µs", "ms", "s"]);
+const secondsText = (time) => scaled(Math.round(time * 1e9), ["ns", "µs", "ms", "s"]);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 // Only nothing is 0%, and only all is 100%.

@@ -9,7 +9,6 @@ const steps = facts.steps.map((step, index) => ({
   step,
   target: step.target,
   name: step.nodes[0] ?? step.outputs[0]?.name ?? "",
-  seconds: facts.seconds?.[index] ?? 0,
   readers: [],
 }));
 const portOf = (kind) => (tensor) => ({ kind, tensor, name: tensor.name, readers: [] });
@@ -44,7 +43,6 @@ function groupOf(kind, items, more) {
   const children = inParts(items, more?.target);
   const group = { kind, children, leaves: children.flatMap(leavesOf), links: new Map(), ...more };
   group.steps = group.leaves.filter((leaf) => leaf.step);
-  group.seconds = sum(group.steps, (leaf) => leaf.seconds);
   for (const child of children) child.parent = group;
   groups.push(group);
   return group;
@@ -58,7 +56,7 @@ function inParts(items, target) {
     commonScope([leavesOf(items[at - 1]).at(-1).name, leavesOf(items[at])[0].name]);
   const cost = (at) => passing[at] * 1000 + depth(at).length;
   const parts = [];
-  for (let start = 0; start < items.length;) {
+  for (let start = 0; start < items.length; ) {
     let end = items.length;
     if (end - start > MOST_CHILDREN) {
       end = start + MOST_CHILDREN / 4;

@@ -1,5 +1,7 @@
 // Folding, scrolling and zooming the sheet, and the strip above it.
 
+const LEAST_ZOOM = 0.15; // unless the graph needs less to fit
+const MOST_ZOOM = 2;
 const viewport = byId("viewport");
 const view = { zoom: 1, selected: null, hits: new Set() };
 
@@ -18,19 +20,18 @@ function redraw() {
   byId("zoom-reset").textContent = `${Math.round(view.zoom * 100)}%`;
   mark();
   showWindow();
+  saveViewSoon();
 }
 
 function mark() {
   const { selected, hits } = view;
   const isTraced = ({ flow, readers }) => flow.source === selected || readers.includes(selected);
+  const [marked, shown] = [new Set([...hits].map(shownFor)), selected && shownFor(selected)];
   viewport.classList.toggle("has-hits", hits.size > 0 && !selected);
   for (const item of [...leaves, ...groups]) {
     if (!item.element) continue;
-    item.element.classList.toggle(
-      "hit",
-      !item.isOpen && leavesOf(item).some((leaf) => hits.has(leaf)),
-    );
-    item.element.classList.toggle("selected", item === selected && !item.isOpen);
+    item.element.classList.toggle("hit", marked.has(item));
+    item.element.classList.toggle("selected", item === shown);
     for (const route of item.isOpen ? boxOf(item).routes : []) {
       route.element.classList.toggle("traced", route.links.some(isTraced));
     }
@@ -39,6 +40,18 @@ function mark() {
 
 // What stands for an item on the sheet: itself, or the outermost folded group around it.
 const shownFor = (item) => ancestry(item).find((each) => !each.isOpen) ?? item;
+const shownItems = (item) => [item, ...(item.isOpen ? item.children.flatMap(shownItems) : [])];
+const topOf = (item) => cornerOf(item).y * view.zoom - viewport.scrollTop;
+
+// Of an open group, only the heading counts.
+function isInView(item) {
+  const { width, height } = item.isOpen ? { width: 100, height: 24 } : boxOf(item);
+  const left = cornerOf(item).x * view.zoom - viewport.scrollLeft;
+  const spans = (from, size, room) => from >= 0 && from + size * view.zoom <= room;
+  return (
+    spans(left, width, viewport.clientWidth) && spans(topOf(item), height, viewport.clientHeight)
+  );
+}
 
 function scrollTo(
   item,
@@ -49,13 +62,16 @@ function scrollTo(
   viewport.scrollTo(centre - viewport.clientWidth / 2, y * view.zoom - top);
 }
 
+function bringIntoView(item) {
+  if (!isInView(item)) scrollTo(item);
+}
+
 function toggle(group) {
-  const top = Math.max(cornerOf(group).y * view.zoom - viewport.scrollTop, 8);
+  const top = Math.max(topOf(group), 8);
+  select(group);
   setOpen(group, !group.isOpen);
   redraw();
   scrollTo(group, top);
-  if (group.region) select(group);
-  (group.element.querySelector(".heading") ?? group.element).focus({ preventScroll: true });
 }
 
 function reveal(item) {
@@ -67,7 +83,7 @@ function reveal(item) {
 // The innermost groups come first, and the browser gets a turn now and then.
 let foldingTurn = 0;
 async function setAllOpen(isOpen) {
-  const [turn, anchor] = [++foldingTurn, leafAt(viewport.scrollTop + viewport.clientHeight / 2)];
+  const [turn, anchor] = [++foldingTurn, view.selected ?? leafInView()];
   viewport.inert = true;
   let rested = performance.now();
   for (const [i, group] of groups.filter((each) => each !== root).entries()) {
@@ -85,10 +101,25 @@ async function setAllOpen(isOpen) {
   scrollTo(shownFor(anchor));
 }
 
-function zoomTo(zoom, x = viewport.clientWidth / 2, y = viewport.clientHeight / 2) {
+function zoomThatFits() {
+  const { width, height } = boxOf(root);
+  return Math.min(viewport.offsetWidth / (width + 20), viewport.offsetHeight / (height + 70), 1);
+}
+
+const zoomToFit = () => zoomTo(zoomThatFits());
+
+// A selection that is in view stays there.
+function zoomTo(zoom) {
+  const shown = view.selected && shownFor(view.selected);
+  const isFollowed = shown && isInView(shown);
+  zoomAt(zoom, viewport.clientWidth / 2, viewport.clientHeight / 2);
+  if (isFollowed) bringIntoView(shown);
+}
+
+function zoomAt(zoom, x, y) {
   const before = view.zoom;
   const point = [viewport.scrollLeft + x - byId("sheet").offsetLeft, viewport.scrollTop + y];
-  view.zoom = Math.max(0.15, Math.min(zoom, 2));
+  view.zoom = Math.max(Math.min(LEAST_ZOOM, zoomThatFits()), Math.min(zoom, MOST_ZOOM));
   redraw();
   viewport.scrollTo((point[0] * view.zoom) / before - x, (point[1] * view.zoom) / before - y);
 }
@@ -109,6 +140,8 @@ function leafAt(height) {
   ];
 }
 
+const leafInView = () => leafAt(viewport.scrollTop + viewport.clientHeight / 2);
+
 // The strip has a stripe for each step, and a window on those that are in view.
 function drawStrip() {
   const canvas = byId("strip").firstElementChild;
@@ -121,7 +154,7 @@ function drawStrip() {
     context.fillStyle = getComputedStyle(probe).color;
     probe.remove();
     for (const leaf of same) {
-      const isHit = view.hits.has(leaf);
+      const isHit = view.hits.has(leaf) || view.hits.has(regions.get(leaf.step.region));
       context.globalAlpha = view.hits.size && !isHit ? 0.2 : 1;
       const [left, right] = [leaf.index, leaf.index + 1].map((i) =>
         pitch > 2 ? Math.round(i * pitch) : i * pitch,

@@ -1,9 +1,6 @@
-"""The page, in headless Chromium, with the network off."""
-
-import shutil
+"""How the page draws a model."""
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import byoc
 from byoc import Rule
@@ -44,34 +41,6 @@ FAULTS_OF_THE_DRAWING = """() => {
   }
   return faults;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs Chromium: apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens an explanation. The page may neither complain nor ask for anything but itself."""
-    page = browser.new_context(offline=True, viewport={"width": 1300, "height": 800}).new_page()
-    path, complaints = tmp_path / "page.html", []
-    page.on("pageerror", complaints.append)
-    page.on("console", complaints.append)
-    page.on("dialog", complaints.append)
-    page.on("request", lambda request: request.url == path.as_uri() or complaints.append(request))
-
-    def opened(facts, seconds=None):
-        facts.save_html(path, seconds)
-        page.goto(path.as_uri())
-        return page
-
-    yield opened
-    page.context.close()
-    assert [str(complaint) for complaint in complaints] == []
 
 
 def ops(page, selector=".step"):
@@ -120,7 +89,7 @@ def test_it_follows_the_systems_theme_and_the_switch(visit):
 def test_times_show_and_the_parts_of_a_node_share_its_time(visit):
     model = graph("%g = Gemm(%x, @w, @b); %y = Neg(%g)")
     page = visit(explain(model, backend("npu", only("MatMul"))), {"g": 0.146, "y": 0.002})
-    assert page.locator(".step .end").all_text_contents() == ["129 ms", "17 ms", "2 ms"]
+    assert page.locator(".step .end").all_text_contents() == ["≈129 ms", "≈17 ms", "≈2 ms"]
     assert "148 ms" in page.inner_text("#summary")
 
 
@@ -137,7 +106,7 @@ def test_names_stay_text(visit, tmp_path):
     (path := tmp_path / "<i>&amp;.onnx").write_bytes(model.SerializeToString())
     page = visit(explain(path, backend("npu", Rule.each_op(lambda _: byoc.Reject(name)))))
     page.click(".step")
-    assert page.text_content("#panel").count(name) == 3
+    assert page.text_content("#panel").count(name) == 4
     assert page.inner_text("h1") == path.name
     assert page.locator("img, i").count() == 0
 
