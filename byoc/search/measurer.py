@@ -25,10 +25,10 @@ from byoc.cache.disk import key_of
 from byoc.cache.provenance import UnknownProvenanceError, provenance
 from byoc.generated import array_digest
 from byoc.placement.targets import TargetSet
+from byoc.running.local_plugins import LocalPlugins
 from byoc.search import timing, worker
 from byoc.search.settings import Search
 from byoc.search.timing import Cost, Dropped, Entry, Outcome, Setup, Trial
-from byoc.search.worker import LocalPlugins
 from byoc.support import progress
 from byoc.support.isolation import LONGEST_WAIT
 from core_ir.errors import ByocError, OptionError, PluginError

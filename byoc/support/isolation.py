@@ -24,7 +24,6 @@ Tell: TypeAlias = Callable[[object], None]
 LONGEST_WAIT = 1e6
 """In seconds. The system's timers overflow not far beyond."""
 _GRACE_SECONDS = 60
-_IDLE_SECONDS = 20
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]\n"
     "from byoc.support.isolation import serve_spawned; serve_spawned(int(sys.argv[1]))"
@@ -125,10 +124,16 @@ class Spawned(Child[Request, Answer]):
     """A fresh interpreter, with none of the state or the threads of this one's libraries.
 
     Unlike those of `multiprocessing`, it does not run the caller's script again. It imports the
-    function by its name. Left idle for a while it ends, and the next call raises `CrashError`.
+    function by its name. After `idle_seconds` it ends, and the next call raises `CrashError`.
     """
 
     _START_SECONDS = 120
+
+    def __init__(
+        self, function: Callable[[Request, Tell], Answer], idle_seconds: float | None = None
+    ) -> None:
+        super().__init__(function)
+        self._idle_seconds = idle_seconds
 
     def _start(self, ours: Connection, theirs: Connection, call: tuple[Any, float]) -> list[object]:
         self._process = subprocess.Popen(
@@ -138,7 +143,7 @@ class Spawned(Child[Request, Answer]):
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
-        return [self._function, call]
+        return [(self._function, call, self._idle_seconds)]
 
     def _kill(self) -> int:
         with contextlib.suppress(ProcessLookupError):
@@ -149,7 +154,7 @@ class Spawned(Child[Request, Answer]):
 def serve_spawned(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
-        _serve(connection, connection.recv(), connection.recv(), _IDLE_SECONDS)
+        _serve(connection, *connection.recv())
 
 
 def _serve(

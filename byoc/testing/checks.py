@@ -17,7 +17,6 @@ from byoc.building.build import BuiltArtifact
 from byoc.driver import partition_and_build
 from byoc.running.comparison import compare
 from byoc.running.inputs import read_arrays, write_arrays
-from byoc.support.isolation import CrashError, Forked
 from byoc.target import Target
 from byoc.testing.cases import Case, Run, Subject
 from byoc.testing.monitor import INJECTED, DeviceMonitor
@@ -231,36 +230,6 @@ def _run_command(*arguments: str) -> None:
     if done.returncode:
         details = f"`byoc run` ended with status {done.returncode}:\n{done.stderr.strip()}"
         raise FaultError("fails in a fresh process", details)
-
-
-def fault_in_child(check: Check, runner: CaseRunner, case: Case) -> FaultError | None:
-    """Run a check in a forked child, so that a crash in native code is one more kind of fault."""
-
-    def answer(*_: object) -> tuple[bool, Any]:
-        fault = fault_of(check, runner, case)
-        return case.subject in runner.reached, fault and _pack_fault(fault)
-
-    try:
-        with Forked[None, tuple[bool, Any]](answer) as child:
-            is_reached, fault = child.call(None)
-    except CrashError as crash:
-        return FaultError("crashes the process", f"It ended with: {crash}.")
-    if is_reached:
-        runner.reached.add(case.subject)
-    return None if fault is None else _unpack_fault(case, *fault)
-
-
-def _pack_fault(fault: FaultError) -> tuple[object, ...]:
-    """Make a fault picklable. Its cases hold rules, so their `weights` stand for them."""
-    weights = [case and case.weights for case in (fault.case, fault.twin)]
-    return (fault.what, fault.details, fault.run, fault.got), weights
-
-
-def _unpack_fault(case: Case, fields: tuple[Any, ...], tags: list[str | None]) -> FaultError:
-    fault = FaultError(*fields)
-    cases = {None: None, case.weights: case}
-    fault.case, fault.twin = (cases[w] if w in cases else case.with_other_weights() for w in tags)
-    return fault
 
 
 def check_device_memory(runner: CaseRunner, _: Case) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
@@ -23,11 +23,11 @@ from byoc.testing.checks import (
     FaultError,
     check_device_failures,
     check_device_memory,
-    fault_in_child,
     fault_of,
 )
 from byoc.testing.failure import describe, shrink_case
 from byoc.testing.graphs import LAYOUT, Layout
+from byoc.testing.isolated import Isolator
 from byoc.testing.selection import Selection, select, subjects_of
 from core_ir.op import all_ops
 from core_ir.types import HOST, DType
@@ -64,7 +64,7 @@ class BackendSuite:
     device_options: ClassVar[Mapping[str, Any]] = {}
     """For the backend's device, as in `load(devices=...)`."""
     isolated: ClassVar[bool] = False
-    """Run each case in a forked child, so that a crash in native code fails only that case."""
+    """Run each case in a child process, so that a crash in native code fails only that case."""
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "subject" in metafunc.fixturenames:
@@ -79,7 +79,7 @@ class BackendSuite:
         return plugin.why_unusable() if plugin.backend else None
 
     @pytest.fixture(autouse=True)
-    def _prepare(self, tmp_path: Path) -> None:
+    def _prepare(self, tmp_path: Path) -> Iterator[None]:
         if reason := self._why_unavailable():
             pytest.skip(reason)
         self._folder = tmp_path
@@ -88,6 +88,10 @@ class BackendSuite:
         declared = tolerance_of(DType.FLOAT32, self._pool.backend.precision)
         tolerance = declared if self.tolerance is None else self.tolerance
         self._runner = CaseRunner(target, self.host, tolerance, "auto", device, self.device_options)
+        self._isolator = Isolator(self._pool.target_set.backends) if self.isolated else None
+        yield
+        if self._isolator:
+            self._isolator.stop()
 
     def test_rule(self, subject: Subject) -> None:
         """Test a rule on edge shapes, element types, attributes and broadcasts."""
@@ -158,7 +162,7 @@ class BackendSuite:
                 pytest.fail(describe(self._runner, *smallest, self._folder), pytrace=False)
 
     def _fault(self, check: Check, case: Case) -> FaultError | None:
-        return (fault_in_child if self.isolated else fault_of)(check, self._runner, case)
+        return (self._isolator.fault_of if self._isolator else fault_of)(check, self._runner, case)
 
 
 class _CasePool:
@@ -167,17 +171,17 @@ class _CasePool:
     def __init__(self, suite: type[BackendSuite]) -> None:
         self.target = Target.of(suite.target)
         self._suite = suite
-        self._target_set = TargetSet.of([self.target], suite.host)
-        self.backend = self._target_set.targets[0].backend
+        self.target_set = TargetSet.of([self.target], suite.host)
+        self.backend = self.target_set.targets[0].backend
         self._selections: dict[Subject, Selection] = {}
-        self.subjects = subjects_of(self._target_set, suite.sizes)
+        self.subjects = subjects_of(self.target_set, suite.sizes)
 
     def selection(self, subject: Subject) -> Selection:
         if subject not in self._selections:
             suite = self._suite
             is_thorough = isinstance(subject.rule, Rule) or subject.name in _PRODUCTS
             count = suite.cases_per_rule if is_thorough else suite.cases_per_op
-            self._selections[subject] = select(subject, self._target_set, count, suite.seed)
+            self._selections[subject] = select(subject, self.target_set, count, suite.seed)
         return self._selections[subject]
 
     def sample(self, layout: Layout = Layout.ALONE) -> list[Case]:

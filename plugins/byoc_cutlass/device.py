@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -155,22 +155,11 @@ class CudaDevice(Device):
         graph = None
         if launches in self._graphs:
             graph = self._graphs.pop(launches)
-            graph = self._captured(launches) if graph is None else graph
+            graph = self.driver.make_graph(launches) if graph is None else graph
         elif len(self._graphs) == _KEPT_SEQUENCES:
             self._forget_oldest()
         self._graphs[launches] = graph
         return graph
-
-    def _captured(self, launches: Sequence[KernelLaunch]) -> Graph:
-        self.driver.begin_capture()
-        try:
-            for launch in launches:
-                self.driver.launch(launch)
-        except BaseException:
-            with suppress(RunError):  # the stream is of no use until its capture has ended
-                self.driver.destroy_graph(self.driver.end_capture())
-            raise
-        return self.driver.end_capture()
 
     def _forget_oldest(self) -> None:
         if (graph := self._graphs.pop(next(iter(self._graphs)))) is not None:

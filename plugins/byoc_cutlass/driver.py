@@ -6,7 +6,7 @@ before the next `synchronise` returns, which is also where a kernel's fault is r
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, get_args
@@ -84,11 +84,8 @@ class Driver(ABC):
     def launch(self, launch: KernelLaunch) -> None: ...
 
     @abstractmethod
-    def begin_capture(self) -> None:
-        """Until `end_capture`, launches are recorded instead, and nothing else may be asked."""
-
-    @abstractmethod
-    def end_capture(self) -> Graph: ...
+    def make_graph(self, launches: Sequence[KernelLaunch]) -> Graph:
+        """Make a graph in which each launch waits for the one before it."""
 
     @abstractmethod
     def launch_graph(self, graph: Graph) -> None: ...
@@ -175,24 +172,26 @@ class GpuDriver(Driver):
         self._call("cuFuncSetAttribute", function, attribute, nbytes)
 
     def launch(self, launch: KernelLaunch) -> None:
-        # The driver takes an array of pointers to the values, and copies them before it returns.
-        values = (ctypes.c_char_p * len(launch.arguments))(*launch.arguments)
-        shape = *launch.grid, *launch.block, launch.shared_bytes
+        values, shape = _values_of(launch), (*launch.grid, *launch.block, launch.shared_bytes)
         self._call(
             "cuLaunchKernel", launch.function, *shape, self._stream, ctypes.addressof(values), 0
         )
 
-    def begin_capture(self) -> None:
-        # The stricter modes forbid freeing memory meanwhile, which a finaliser may do at any time.
-        mode = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._call("cuStreamBeginCapture", self._stream, mode)
-
-    def end_capture(self) -> Graph:
-        recording = self._call("cuStreamEndCapture", self._stream)
-        try:
-            return self._call("cuGraphInstantiate", recording, 0)
-        finally:
-            self._call("cuGraphDestroy", recording)
+    def make_graph(self, launches: Sequence[KernelLaunch]) -> Graph:
+        # Capturing the stream would fail if another thread synchronised the device meanwhile.
+        with self._current():
+            graph, before = self._ask("cuGraphCreate", 0), list[object]()
+            try:
+                for launch in launches:
+                    node, values = self._cuda.CUDA_KERNEL_NODE_PARAMS(), _values_of(launch)
+                    node.func, node.kernelParams = launch.function, ctypes.addressof(values)
+                    node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
+                    node.blockDimX, node.blockDimY, node.blockDimZ = launch.block
+                    node.sharedMemBytes = launch.shared_bytes
+                    before = [self._ask("cuGraphAddKernelNode", graph, before, len(before), node)]
+                return self._ask("cuGraphInstantiate", graph, 0)
+            finally:
+                self._ask("cuGraphDestroy", graph)
 
     def launch_graph(self, graph: Graph) -> None:
         self._call("cuGraphLaunch", graph, self._stream)
@@ -251,6 +250,11 @@ class GpuDriver(Driver):
         if status != self._cuda.CUresult.CUDA_SUCCESS:
             raise RunError(f"{function} failed with {status.name}")
         return results[0] if results else None
+
+
+def _values_of(launch: KernelLaunch) -> "ctypes.Array[ctypes.c_char_p]":
+    """An array of pointers to a launch's arguments. The driver copies those before it returns."""
+    return (ctypes.c_char_p * len(launch.arguments))(*launch.arguments)
 
 
 def _capability_of(arch: str) -> tuple[int, ...]:

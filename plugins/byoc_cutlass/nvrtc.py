@@ -15,7 +15,10 @@ _HEADERS = {
     "nvidia-cuda-crt": ["nvidia/cu13/include"],
     "nvidia-cuda-cccl": ["nvidia/cu13/include", "nvidia/cu13/include/cccl"],
 }
-_FLAGS = ("--std=c++17", "-default-device", "-DNDEBUG")
+_FLAGS = (
+    *("--std=c++17", "-default-device", "-DNDEBUG"),
+    "--no-cache",  # its own cache starts CUDA, which no child of this process could then use
+)
 _MOST_LINES_SHOWN = 40
 _COMPILED = DiskCache("cutlass")
 

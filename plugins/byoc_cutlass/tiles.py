@@ -37,7 +37,7 @@ _TILES = DiskCache("cutlass-tiles")
 _FILLER = 0x3C
 """A byte that makes an ordinary number of each element type."""
 _LAUNCHES, _ROUNDS = LONGEST_SEQUENCE - 1, 5
-"""The first two rounds load the code and capture its graph, and so are never the fastest."""
+"""The first two rounds load the code and make its graph, and so are never the fastest."""
 
 
 def candidates(problem: GemmProblem) -> tuple[Tile, ...]:

@@ -2,21 +2,33 @@
 
 So the code for a real GPU runs down to the C interface. Each function has the signature that
 cuda.h gives it, and hands its work to the simulator. A process that installs it keeps it.
+
+It has two of CUDA's rules. Once a process has called `cuInit`, every call fails in a child that it
+forks. And no thread may synchronise the context while a stream is being captured.
 """
 
 import ctypes
 import itertools
+import os
+import re
 import subprocess
 import threading
 from collections import Counter
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from types import SimpleNamespace
 
 from byoc_cutlass.driver import KernelLaunch, MemorySpan
 from byoc_cutlass.simulator import SimulatedDriver
 from core_ir.errors import RunError
 
 STUB = """
+#include <unistd.h>
 extern "C" {
+int starter;
+int cuInit(unsigned) {  // NVRTC finds this one by its name
+  if (!starter) starter = getpid();
+  return starter == getpid() ? 0 : 3;
+}
 void *(*find)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int, unsigned long long, int *) {
   *function = find(name);
@@ -24,16 +36,27 @@ int cuGetProcAddress_v2(const char *name, void **function, int, unsigned long lo
 }
 }
 """
-INVALID_CONTEXT, LAUNCH_FAILED = 201, 719
+NOT_INITIALISED, INVALID_CONTEXT, LAUNCH_FAILED, CAPTURE_UNSUPPORTED = 3, 201, 719, 900
 CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_DYNAMIC_SHARED = 75, 76, 8
 CONTEXT, STREAM = 0xC0, 0x50
 OUT_INT, OUT_HANDLE = POINTER(c_int), POINTER(c_uint64)
 
 
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("shape", c_uint * 7),
+        ("pointers", OUT_HANDLE),
+        ("extra", c_void_p),
+    )
+
+
 class MockLibcuda:
-    def __init__(self, folder, kernels):
+    def __init__(self, folder, kernels=()):
+        """Machine code can be loaded only if it is that of one of `kernels`."""
         self.capability, self.version = (8, 0), 13000
         self.calls, self.images, self.faults = Counter(), [], []
+        self.after_each_call = _nothing
         self._driver, self._kernels = SimulatedDriver(), kernels
         self._objects, self._handles, self._memory = {}, itertools.count(0x1000), {}
         self._thread = threading.local()
@@ -51,25 +74,40 @@ class MockLibcuda:
         pairs += [("cuStreamCreate", "cuStreamDestroy"), ("cuCtxPushCurrent", "cuCtxPopCurrent")]
         return [*self._memory, *self._objects, *(a for a, b in pairs if calls[a] != calls[b])]
 
+    @property
+    def starter(self):
+        """The process that called `cuInit`, or 0."""
+        return c_int.in_dll(self._stub, "starter").value
+
     def _install(self, folder):
         path = folder / "libcuda.so.1"
         flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc++", "-"]
-        subprocess.run(["c++", *flags, "-o", path], input=STUB.encode(), check=True)
+        if not path.exists():
+            subprocess.run(["c++", *flags, "-o", path], input=STUB.encode(), check=True)
+        self._stub = ctypes.CDLL(path)
         self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
             lambda name: ctypes.cast(self._functions.get(name), c_void_p).value
         )
-        c_void_p.in_dll(ctypes.CDLL(path), "find").value = ctypes.cast(self._find, c_void_p).value
+        c_void_p.in_dll(self._stub, "find").value = ctypes.cast(self._find, c_void_p).value
 
     def _wrapped(self, name, function, needs_context):
         def call(*arguments):
             self.calls[name] += 1
+            if name == "cuInit":
+                return self._stub.cuInit(0)
+            if self.starter != os.getpid():
+                return NOT_INITIALISED
             if needs_context and self._stack() != [CONTEXT]:
                 return INVALID_CONTEXT
+            is_capturing = self.calls["cuStreamBeginCapture"] > self.calls["cuStreamEndCapture"]
+            if name == "cuCtxSynchronize" and is_capturing:
+                return CAPTURE_UNSUPPORTED
             try:
                 function(*arguments)
             except Exception as error:  # which could not cross the C interface
                 self.faults += [] if isinstance(error, RunError) else [f"{name}: {error!r}"]
                 return LAUNCH_FAILED
+            self.after_each_call()
             return 0
 
         return call
@@ -113,10 +151,15 @@ class MockLibcuda:
             "cuModuleUnload": (objects.pop, handle),
             "cuFuncSetAttribute": (self._set_attribute, handle, c_int, c_int),
             "cuLaunchKernel": (self._launch, handle, *[c_uint] * 7, handle, OUT_HANDLE, c_void_p),
-            "cuStreamBeginCapture": (lambda *_: driver.begin_capture(), handle, c_int),
-            "cuStreamEndCapture": (self._end_capture, handle, OUT_HANDLE),
+            "cuCtxSynchronize": (driver.synchronise,),
+            "cuStreamBeginCapture": (_nothing, handle, c_int),
+            "cuGraphCreate": (_giving(lambda _: new([])), OUT_HANDLE, c_uint),
+            "cuGraphAddKernelNode": (
+                _giving(self._add_node),
+                *(OUT_HANDLE, handle, OUT_HANDLE, c_size_t, POINTER(KernelNode)),
+            ),
             "cuGraphInstantiateWithFlags": (
-                _giving(lambda graph, _: new(objects[graph])),
+                _giving(lambda graph, _: new(driver.make_graph(objects[graph]))),
                 *(OUT_HANDLE, handle, c_uint64),
             ),
             "cuGraphLaunch": (
@@ -143,16 +186,19 @@ class MockLibcuda:
     def _load(self, image):
         is_cubin = ctypes.string_at(image, 4) == b"\x7fELF"
         self.images.append("cubin" if is_cubin else "ptx")
+        if not is_cubin:
+            return self._new(ctypes.string_at(image).decode())
         for kernel in self._kernels:
-            if is_cubin and ctypes.string_at(image, 64) == kernel.cubin[:64]:
-                if ctypes.string_at(image, len(kernel.cubin)) == kernel.cubin:
-                    return self._new(self._driver.load(kernel))
-            elif not is_cubin and ctypes.string_at(image).decode() == kernel.ptx:
-                return self._new(self._driver.load(kernel))
+            is_alike = ctypes.string_at(image, 64) == kernel.cubin[:64]
+            if is_alike and ctypes.string_at(image, len(kernel.cubin)) == kernel.cubin:
+                return self._new(kernel.ptx)
         raise LookupError("the image is none of the artifact's")
 
     def _function(self, module, name):
-        assert self._objects[module].kernel.entry == name.decode()
+        ptx = self._objects[module]
+        arch = re.search(r"\.target (\w+)", ptx)[1]
+        kernel = SimpleNamespace(ptx=ptx, arch=arch, entry=name.decode())
+        self._objects[module] = self._driver.load(kernel)
         return module
 
     def _set_attribute(self, function, attribute, value):
@@ -160,19 +206,26 @@ class MockLibcuda:
         self._driver.allow_shared_bytes(self._objects[function], value)
 
     def _launch(self, handle, *rest):
-        *shape, shared_bytes, stream, pointers, extra = rest
+        *shape, stream, pointers, extra = rest
         assert (stream, extra) == (STREAM, None)
+        self._driver.launch(self._described(handle, shape, pointers))
+
+    def _add_node(self, graph, dependencies, count, node):
+        """Nodes are numbered from 1. One that did not wait for the last could run before it."""
+        nodes, node = self._objects[graph], node.contents
+        assert (dependencies[:count], node.extra) == ([len(nodes)] if nodes else [], None)
+        nodes.append(self._described(node.function, node.shape, node.pointers))
+        return len(nodes)
+
+    def _described(self, handle, shape, pointers):
         function = self._objects[handle]
         arguments = tuple(
             ctypes.string_at(pointers[i], place.stop - place.start)
             for i, place in enumerate(function.kernel.parameters)
         )
         spans = tuple(itertools.starmap(MemorySpan, self._memory.items()))
-        grid, block = tuple(shape[:3]), tuple(shape[3:])
-        self._driver.launch(KernelLaunch(function, grid, block, shared_bytes, arguments, spans))
-
-    def _end_capture(self, _, graph):
-        graph[0] = self._new(self._driver.end_capture())
+        grid, block, shared_bytes = tuple(shape[:3]), tuple(shape[3:6]), shape[6]
+        return KernelLaunch(function, grid, block, shared_bytes, arguments, spans)
 
 
 def _nothing(*_):

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from byoc.building.build import Build, BuiltArtifact
 from byoc.placement.partition import Partitioned
+from byoc.placement.targets import TargetSet
 from byoc.running.comparison import Verdict
 from byoc.running.inputs import LoadOptions
-from byoc.support.isolation import CrashError, Forked, Tell
+from byoc.running.local_plugins import LocalPlugins
+from byoc.support.isolation import Child, CrashError, Forked, Spawned, Tell
 from byoc.support.progress import trying
 from byoc.target import Target
 from byoc.tools.reproducer import Options
@@ -22,7 +25,7 @@ Outcome: TypeAlias = list[Array] | Verdict
 """The outputs, or why there are none."""
 
 _MOST_BYTES_SENT = 32 << 20
-"""A new child inherits a larger job, which is quicker than a copy and needs no memory."""
+"""A newly forked child inherits a larger job, which is quicker than a copy and needs no memory."""
 
 
 class _Job(NamedTuple):
@@ -32,18 +35,20 @@ class _Job(NamedTuple):
 
 
 class Runner:
-    """Generates code and runs it in a forked child, which a backend is free to crash."""
+    """Generates code and runs it in a child, which a backend is free to crash."""
 
     def __init__(self, build: Build, load_options: LoadOptions, timeout: float) -> None:
-        self._build, self.load_options, self.timeout = build, load_options, timeout
-        self._child = Forked(self._in_child)
+        self.load_options, self.timeout = load_options, timeout
+        self._child: Child[_Job, Outcome | ByocError] = Forked(_Worker(build, load_options))
+        if plugins := LocalPlugins.for_devices(build.target_set.backends):
+            self._child = Spawned(_FreshWorker(build, load_options, plugins))
 
     def run(
         self, partitioned: Partitioned, feeds: Mapping[str, Array], is_whole: bool = False
     ) -> Outcome:
         job = _Job(replace(partitioned, remarks=[]), feeds, is_whole)
         arrays = [*feeds.values(), *(c.data for c in partitioned.module.constants.values())]
-        if sum(array.nbytes for array in arrays) > _MOST_BYTES_SENT:
+        if isinstance(self._child, Forked) and sum(x.nbytes for x in arrays) > _MOST_BYTES_SENT:
             self.stop()
         try:
             answer = self._child.call(job, self.timeout)
@@ -58,10 +63,17 @@ class Runner:
         return answer
 
     def stop(self) -> None:
-        """End the child, which a faulty backend may have damaged. The next run forks anew."""
+        """End the child, which a faulty backend may have damaged. The next run starts one."""
         self._child.stop()
 
-    def _in_child(self, job: _Job, _: Tell) -> Outcome | ByocError:
+
+class _Worker:
+    """The child's half of a `Runner`."""
+
+    def __init__(self, build: Build, load_options: LoadOptions) -> None:
+        self._build, self.load_options = build, load_options
+
+    def __call__(self, job: _Job, _: Tell) -> Outcome | ByocError:
         """Build and run a job. A user's error is returned as it is, a backend's as a verdict."""
         build = self._build if job.is_whole else self._build.greedy_with(self._build.target_set)
         artifact = None
@@ -86,6 +98,30 @@ class Runner:
         except ByocError as error:
             return error
         return None
+
+
+class _FreshWorker:
+    """A `_Worker` that pickles. Backends need not, so it makes them anew from their targets."""
+
+    def __init__(self, build: Build, load_options: LoadOptions, plugins: LocalPlugins) -> None:
+        target_set, self._plugins = build.target_set, plugins
+        targets = [candidate.target for candidate in target_set.targets]
+        fallback = target_set.fallback.target if target_set.fallback else None
+        self._target_set = partial(TargetSet.of, targets, target_set.host.target, fallback)
+        self._build = partial(
+            Build, executor=build.executor, cache=build.cache, pass_manager=build.pass_manager
+        )
+        self._load_options = load_options
+        self._worker: _Worker | None = None
+
+    def __call__(self, job: _Job, tell: Tell) -> Outcome | ByocError:
+        if self._worker is None:
+            try:
+                self._registration = self._plugins.register()  # kept until the process ends
+                self._worker = _Worker(self._build(self._target_set()), self._load_options)
+            except ByocError as error:
+                return error
+        return self._worker(job, tell)
 
 
 class BackendUnderTest:

@@ -8,7 +8,7 @@ import ctypes
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,7 +44,6 @@ class SimulatedDriver(Driver):
         engine.library()
         self._memory: dict[int, Array] = {}
         self._stream: deque[Callable[[], object]] = deque()
-        self._captured: list[KernelLaunch] | None = None
         self._graphs: dict[int, list[KernelLaunch]] = {}
         self._graph_numbers = itertools.count(1)
 
@@ -95,20 +94,12 @@ class SimulatedDriver(Driver):
 
     def launch(self, launch: KernelLaunch) -> None:
         _check(launch)
-        if self._captured is None:
-            self._enqueue(partial(_execute, launch), *launch.spans)
-        else:
-            self._captured.append(launch)
+        self._enqueue(partial(_execute, launch), *launch.spans)
 
-    def begin_capture(self) -> None:
-        self._refuse_if_capturing()
-        self._captured = []
-
-    def end_capture(self) -> int:
-        if self._captured is None:
-            raise RunError("the stream is not being captured")
-        graph = next(self._graph_numbers)
-        self._graphs[graph], self._captured = self._captured, None
+    def make_graph(self, launches: Sequence[KernelLaunch]) -> int:
+        for launch in launches:
+            _check(launch)
+        self._graphs[graph := next(self._graph_numbers)] = list(launches)
         return graph
 
     def launch_graph(self, graph: int) -> None:
@@ -119,7 +110,6 @@ class SimulatedDriver(Driver):
         del self._graphs[graph]
 
     def synchronise(self) -> None:
-        self._refuse_if_capturing()
         stream, self._stream = self._stream, deque()  # what follows a fault is dropped
         for work in stream:
             work()
@@ -129,12 +119,7 @@ class SimulatedDriver(Driver):
         self._memory.clear()
 
     def _enqueue(self, work: Callable[[], object], *spans: MemorySpan) -> None:
-        self._refuse_if_capturing()
         self._stream += (partial(self._check_allocated, spans), work)
-
-    def _refuse_if_capturing(self) -> None:
-        if self._captured is not None:
-            raise RunError("the stream is being captured, so it takes only launches")
 
     def _check_allocated(self, spans: tuple[MemorySpan, ...]) -> None:
         for address, nbytes in spans:

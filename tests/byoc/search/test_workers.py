@@ -58,7 +58,7 @@ def test_a_hang_drops_only_its_candidate(monkeypatch, tmp_path):
 def test_a_plugin_that_cannot_be_sent_is_named():
     with (
         registered(backend("host", lock=threading.Lock())),
-        pytest.raises(byoc.PluginError, match="cannot send the class Host to its worker"),
+        pytest.raises(byoc.PluginError, match="cannot send the class Host to a worker"),
     ):
         search(["Exp"], [])
 

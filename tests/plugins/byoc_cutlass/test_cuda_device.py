@@ -124,7 +124,7 @@ def test_a_region_is_replayed_as_a_graph_from_its_second_run(executor, calls):
         for run in range(4):
             feeds = {"table": LOOKUP_FEEDS["table"] * run, "ids": LOOKUP_FEEDS["ids"]}
             np.testing.assert_allclose(model.run(feeds)[0], lookup_of(**feeds), rtol=1e-5)
-    assert (calls["end_capture"], calls["launch_graph"], calls["destroy_graph"]) == (1, 3, 1)
+    assert (calls["make_graph"], calls["launch_graph"], calls["destroy_graph"]) == (1, 3, 1)
 
 
 def test_each_size_has_its_graph_and_old_ones_are_destroyed(calls, monkeypatch):
@@ -133,7 +133,7 @@ def test_each_size_has_its_graph_and_old_ones_are_destroyed(calls, monkeypatch):
         for n in (5, 5, 2, 5, 2, 3, 4):
             feeds = LOOKUP_FEEDS | {"ids": np.arange(n)}
             np.testing.assert_allclose(model.run(feeds)[0], lookup_of(**feeds), rtol=1e-5)
-        assert (calls["end_capture"], calls["launch_graph"], calls["destroy_graph"]) == (2, 3, 2)
+        assert (calls["make_graph"], calls["launch_graph"], calls["destroy_graph"]) == (2, 3, 2)
 
 
 def test_a_long_region_starts_before_all_its_launches_are_gathered(calls):
@@ -157,7 +157,7 @@ def test_graphs_can_be_switched_off(calls):
     options = {"cuda": {"simulate": True, "graphs": False}}
     with byoc.load(lookup_artifact(), devices=options) as model:
         np.testing.assert_array_equal(model.run(LOOKUP_FEEDS), model.run(LOOKUP_FEEDS))
-    assert calls["begin_capture"] == 0
+    assert calls["make_graph"] == 0
 
 
 @pytest.mark.parametrize("executor", ["graph", "vm", "aot", "debug"])
