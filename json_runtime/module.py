@@ -38,6 +38,8 @@ class CSource:
     """The library's global names."""
     flags: Sequence[str] = ()
     link_flags: Sequence[str] = ()
+    is_driver: bool = False
+    """Whether the firmware has one copy of the library for all models, as it has of a device's."""
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import json_runtime
 from byoc.building.build import BuiltArtifact
-from byoc.codegen.c.compiler import INTERFACE
+from byoc.building.strategy import require_everything
+from byoc.codegen.c.compiler import INTERFACE, exporting
 from byoc.driver import configure
 from byoc.export.interface import Interface, check_name, example_file, header_file
 from byoc.export.sources import TargetSources, constants_file, entry_file, sources_of
 from byoc.frontend.source import Source
 from byoc.registry import backend_class
-from byoc.report import warn_of
+from byoc.report import Report, warn_of
 from byoc.support import arguments
 from byoc.target import Target
 from core_ir.errors import ArtifactError, OptionError
@@ -32,8 +34,13 @@ METADATA_VERSION = 1
 class Exported:
     metadata: dict[str, Any]
     """What `<name>.json` holds."""
-    artifact: BuiltArtifact = field(repr=False)
-    """The same kernels and memory plan, compiled for this machine, with the build's report."""
+    report: Report = field(repr=False)
+    _compile: Callable[[], BuiltArtifact] = field(repr=False)
+
+    @cached_property
+    def artifact(self) -> BuiltArtifact:
+        """The same kernels and memory plan, compiled for this machine when first asked for."""
+        return self._compile()
 
 
 def export_c(
@@ -50,24 +57,30 @@ def export_c(
 ) -> Exported:
     """Write a model of static shapes as C, with `<name>_run` declared in `<name>.h`.
 
-    `packed` adds `<name>_run_packed`. The other arguments are those of `partition_and_build`.
+    `packed` adds `<name>_run_packed`. The other arguments are those of `partition_and_build`,
+    but the build is always strict: a backend that fails is never replaced by the host.
     """
     check_name(name)
     destination, packed = arguments.path("folder", folder), arguments.flag("packed", packed)
-    host = _frugal(Target.of(host))
-    build = configure(targets, host=host, fallback=fallback, executor=executor, **options)
+    with exporting():
+        host = _frugal(Target.of(host))
+        build = configure(targets, host=host, fallback=fallback, executor=executor, **options)
     if executor not in ("aot", "auto"):
         raise OptionError(
             f"exported C is compiled ahead of time, not for the executor {executor!r}"
         )
-    artifact = replace(build, executor="aot").compile(build.read(model))
+    build = replace(build, executor="aot", strict=True)
+    partitioned = build.partition(build.read(model))
+    require_everything(partitioned, build.require)
+    with exporting():
+        artifact = build.finish(partitioned)
     warn_of(artifact.report.warnings)
     interface = Interface(name, artifact.program, artifact.constants, packed)
     sources = sources_of(artifact, name)
     files = _files(interface, sources)
     metadata = _metadata(interface, sources, artifact, files)
     _write(destination, files | {f"{name}.json": f"{json.dumps(metadata, indent=2)}\n".encode()})
-    return Exported(metadata, artifact)
+    return Exported(metadata, artifact.report, partial(build.finish, partitioned))
 
 
 def _frugal(host: Target) -> Target:

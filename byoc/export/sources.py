@@ -83,7 +83,7 @@ class TargetSources:
 
     @property
     def _is_driver(self) -> bool:
-        return self.module.device != HOST
+        return self.code.is_driver or self.module.device != HOST
 
     @property
     def _renamed(self) -> Sequence[str]:

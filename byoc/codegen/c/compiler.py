@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -38,13 +39,14 @@ _FLAGS = (
     "-Werror=incompatible-pointer-types",
     "-Werror=int-conversion",
     # The library's calls reach its own functions, whatever else the process has loaded.
-    "-Wl,--no-undefined,-Bsymbolic,--build-id=none",
+    "-Wl,-Bsymbolic,--build-id=none",
 )
+_is_exporting = ContextVar("is_exporting", default=False)
 _MOST_LINES_SHOWN = 40
 _BINARIES = DiskCache("c")
 _SELF_CONTAINED = re.compile(
     r"-[DUIO].*|-std=.*|-W(?![alp],)[\w=-]*|-[fm][\w-]+|-m(arch|cpu|tune)=(?!native)[\w.+-]+"
-    r"|-ffp-contract=\w+|-pthread|-pedantic|-w|-lm"
+    r"|-ffp-contract=\w+|-pthread|-pedantic|-w|-lm|-Wl,--no-undefined"
 )
 """Flags that name no file, but for headers. Any other may bring in a library or a profile."""
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
@@ -67,10 +69,29 @@ class Library:
     link_flags: Sequence[str] = ()
     reentrant: bool = False
     """Whether its functions may run on several threads at once. If not, they run under a lock."""
+    board_only: bool = False
+    """Whether it cannot be compiled for the build machine, so that it can only be exported."""
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Within this, modules are made for their sources alone, and cannot be loaded."""
+    token = _is_exporting.set(True)
+    try:
+        yield
+    finally:
+        _is_exporting.reset(token)
 
 
 def missing_compiler() -> str | None:
-    """Why `$CC` cannot be run, or None if it can: an answer for `Backend.unavailable`."""
+    """Why `$CC` cannot be run, or None if it can: an answer for `Backend.unavailable`.
+
+    An export may never run it, so there the answer is None.
+    """
+    return None if _is_exporting.get() else _why_no_compiler()
+
+
+def _why_no_compiler() -> str | None:
     try:
         program = c_compiler()[0]
     except ValueError as error:
@@ -83,46 +104,61 @@ def compile_library(library: Library, runtime: str) -> RuntimeModule:
     return _compile(library, runtime, {})
 
 
-def compile_unit(unit: TranslationUnit, library: Library) -> list[RuntimeModule]:
-    """Compile a unit's kernels with a library, to one module. With no kernel there is none."""
+def compile_unit(
+    unit: TranslationUnit, library: Library, *, is_driver: bool = False
+) -> list[RuntimeModule]:
+    """Compile a unit's kernels with a library, to one module. With no kernel there is none.
+
+    An export compiles only to find the global names that it must prefix. A driver keeps its own.
+    """
     if not unit.symbols:
         return []
     text = unit.text([INTERFACE, *_headers_of(library)])
     runtime = "reentrant_library" if library.reentrant else "shared_library"
-    module = _compile(library, runtime, {_KERNELS: text.encode()})
+    needs_names = not is_driver and any(name.endswith(".c") for name in _files_of(library))
+    module = _compile(library, runtime, {_KERNELS: text.encode()}, needs_names)
     module = replace(module, symbols=unit.symbols, messages=unit.messages.table)
-    return [replace(module, sources={".c": text}, c_source=_c_source(unit, library, module))]
+    c_source = replace(_c_source(unit, library, module), is_driver=is_driver)
+    return [replace(module, sources={".c": text}, c_source=c_source)]
 
 
 def _c_source(unit: TranslationUnit, library: Library, module: RuntimeModule) -> CSource:
     """What exporting a module as C needs: its kernels, its library's files and their symbols."""
     files = unbundle(module.data)
     kernels = {symbol + form for symbol in unit.symbols for form in ("", UNPACKED)}
-    definitions = tuple(sorted(set(_defined_symbols(files.pop(BINARY))) - kernels))
-    del files[_KERNELS], files[FLAGS]
+    defined = set(_defined_symbols(files[BINARY]) if BINARY in files else ())
+    files = {name: data for name, data in files.items() if name not in (BINARY, FLAGS, _KERNELS)}
     return CSource(
         unit.text(with_packed=False),
         unit.parameters,
         files if _files_of(library) else {},
         _headers_of(library),
-        definitions,
+        tuple(sorted(defined - kernels)),
         library.flags,
         library.link_flags,
     )
 
 
-def _compile(library: Library, runtime: str, generated: Mapping[str, bytes]) -> RuntimeModule:
-    if reason := missing_compiler():
-        raise PluginError(reason)
+def _compile(
+    library: Library, runtime: str, generated: Mapping[str, bytes], needs_names: bool = False
+) -> RuntimeModule:
     originals = {**_files_of(library), INTERFACE: Path(json_runtime.__path__[0], "native.h")}
     files = {name: _read(path) for name, path in originals.items()} | dict(generated)
     sources = [name for name in files if name.endswith(".c")]
     includes = dict.fromkeys(f"-I{Path(header).parent}" for header in _headers_of(library))
     # Headers and libraries from elsewhere may change, so only the compiler's run is cached.
     reads_outside("it runs the C compiler")
-    command = _Command(c_compiler(), [*includes, *library.flags], sources, library.link_flags)
+    if _is_exporting.get() and not needs_names:
+        return RuntimeModule(runtime, bundle(files), symbols={})
+    if library.board_only:
+        raise PluginError("its Library is board_only: the model can be exported as C, and not run")
+    if reason := _why_no_compiler():
+        raise PluginError(reason)
+    # In an export, the firmware provides what the sources lack.
+    link_flags = () if _is_exporting.get() else ("-Wl,--no-undefined", *library.link_flags)
+    command = _Command(c_compiler(), [*includes, *library.flags], sources, link_flags)
     binary = _build(command, files, originals)
-    flags = Flags((_STANDARD, *command.flags), tuple(command.link_flags))
+    flags = Flags((_STANDARD, *command.flags), tuple(library.link_flags))
     data = bundle({BINARY: binary, FLAGS: encode(flags), **files})
     return RuntimeModule(runtime, data, symbols={}, cpu_features=(_architecture_of(binary),))
 

@@ -4,13 +4,14 @@ import re
 import shutil
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import byoc
-from byoc.codegen.c import Call, Library, to_c_calls
+from byoc.codegen.c import Call, Library, Scratch, Struct, to_c_calls, to_c_regions
 from core_ir.text import parse
 from support.backends import registered
 from support.c import STRICT, files_of
@@ -53,13 +54,15 @@ def _keep_failures_here(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
-def from_the_manual(folder, source=SOURCE):
+def from_the_manual(folder, source=SOURCE, backend="Acme"):
     folder.mkdir(exist_ok=True)
-    (folder / "acme.h").write_text(re.search(r"```c\n(.*?)```", MANUAL, re.S)[1])
+    headers = re.findall(r"```c\n(.*?)```", MANUAL, re.S)
+    for name, text in zip(["acme.h", "acme_stream.h"], headers, strict=False):
+        (folder / name).write_text(text)
     (folder / "acme.c").write_text(source)
     namespace = {"__file__": str(folder / "backend.py")}
-    exec(re.search(r"```python\n(.*?)```", MANUAL, re.S)[1], namespace)
-    return namespace["Acme"]
+    exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.S)), namespace)
+    return namespace[backend]
 
 
 def each_op(library, **handlers):
@@ -77,7 +80,7 @@ def each_op(library, **handlers):
 
 def build(backend, text, **options):
     with registered(backend):
-        return byoc.partition_and_build(parse(text), ["acme"], strict=True, **options)
+        return byoc.partition_and_build(parse(text), [backend.name], strict=True, **options)
 
 
 def run(artifact, x=X, **options):
@@ -158,6 +161,10 @@ def test_a_call_that_does_not_fit_points_at_the_generated_line(clip_library):
         ({"Clip": lambda node, x, *_: Call("f", x)}, "no call for Clip '/clip' takes the node's"),
         ({"Clip": lambda node, *_: Call("f()", node.output)}, "not the name of a C function"),
         ({"Clip": lambda node, *_: Call("f", node.output, X)}, "an array goes in a Derived"),
+        ({"Clip": lambda node, *_: Call("f", [node.output])}, "or in a Struct"),
+        ({"Clip": lambda node, *_: Call("f", Struct("T;", node.output))}, "type is like 'T'"),
+        ({"Clip": lambda node, *_: Call("f", Struct("T", 1, y=node.output))}, "not both"),
+        ({"Clip": lambda n, *_: Call("f", Struct("T", a={"b c": n.output}))}, "'b c' is not"),
         ({"Clip": lambda node, *_: Call("undeclared", node.output)}, "error: .*undeclared"),
     ],
 )
@@ -172,3 +179,116 @@ def test_a_missing_file_is_named(tmp_path):
     )
     with pytest.raises(byoc.PluginError, match=r"cannot read .*gone\.c"):
         build(backend, CLIP)
+
+
+STRUCTS = """\
+#include <stdint.h>
+typedef struct { float low, high; } range;
+typedef struct { range limits; float *x, *unused; void *room; int32_t strides[2]; } job;
+static inline void clip(float *y, const job *j, range more, const int32_t shape[]) {
+    float *room = j->room;
+    for (int i = 0; i < shape[0] * j->strides[0] && !j->unused; i++) {
+        room[i] = j->x[i] > j->limits.high ? j->limits.high : j->x[i];
+        y[i] = room[i] < more.low ? more.low : room[i];
+    }
+}
+"""
+
+
+def test_structs_hold_tensors_open_sizes_and_other_structs(tmp_path):
+    def clip(node, x, _, high):
+        limits, room = {"high": float(high.data)}, Scratch(x.type.nbytes)
+        job = Struct("job *", limits=limits, x=x, room=room, strides=[x.shape[1], 1])
+        return Call("clip", node.output, job, Struct("range", 1, 9), Struct("int32_t[]", *x.shape))
+
+    (tmp_path / "clip.h").write_text(STRUCTS)
+    backend = each_op(Library(headers=[tmp_path / "clip.h"], flags=STRICT), Clip=clip)
+    backend.takes_symbolic_sizes = True
+    artifact = build(backend, CLIP.replace("[3, 2]", "[n, 2]"))
+    assert "top" in artifact.baked
+    for x in (X, X[:1]):
+        np.testing.assert_array_equal(run(artifact, x), np.clip(x, 1, 2))
+
+
+CHAIN = """
+func main(%x: float32[3, 2]) {
+  %a = Neg(%x) from Neg "first"
+  %b = Relu(%a) from Relu "second"
+  %y = Neg(%b) from Neg "third"
+  return %y
+}"""
+SUBMIT = """\
+#include "acme_stream.h"
+int acme_submit(const acme_job *job, float *const tensors[]) {
+    for (const int32_t *c = job->commands; c < job->commands + 4 * job->count; c += 4) {
+        const float *x = tensors[c[1]];
+        for (int i = 0; i < c[3]; i++) tensors[c[2]][i] = c[0] == 0 ? -x[i] : x[i] > 0 ? x[i] : 0;
+    }
+    return tensors[0][0] > 9;
+}
+"""
+
+
+def test_a_region_is_one_call_of_a_command_stream(tmp_path):
+    backend = from_the_manual(tmp_path, SUBMIT, "Streaming")
+    backend.library = replace(backend.library, sources=[tmp_path / "acme.c"], flags=STRICT)
+    artifact = build(backend, CHAIN)
+    assert [len(calls) for calls in artifact.generated["streaming"].calls.values()] == [1]
+    np.testing.assert_array_equal(run(artifact, X - 3), np.minimum(X - 3, 0))
+    with pytest.raises(byoc.RunError, match=r"'first', .*'third': the NPU stopped"):
+        run(artifact, X + 10)
+
+
+def test_a_regions_handler_must_pass_its_results():
+    backend = each_op(Library())
+    backend.codegen = lambda _, module: to_c_regions(
+        module, Library(), lambda region: Call("f", region.nodes[0].output)
+    )
+    with pytest.raises(byoc.PluginError, match="takes the region's output 'y'"):
+        build(backend, CHAIN)
+
+
+def export_and_run(backend, folder, *firmware):
+    """Export the chain, link it with the firmware's files, and run it on X - 3."""
+    with registered(backend):
+        exported = byoc.export_c(parse(CHAIN), folder, [backend.name])
+    assert [region["target"] for region in exported.metadata["regions"]] == [backend.name]
+    (X - 3).tofile(folder / "x.bin")
+    sources = [*exported.metadata["sources"], "example/main.c", *firmware]
+    subprocess.run(["cc", *STRICT, "-DBOARD", *sources, "-o", "run"], cwd=folder, check=True)
+    printed = subprocess.check_output(["./run", "x.bin"], cwd=folder, text=True)
+    np.testing.assert_array_equal(np.float32(printed.split()), np.minimum(X - 3, 0).ravel())
+    return exported
+
+
+def test_a_header_alone_is_exported_without_a_compiler(tmp_path, monkeypatch):
+    backend = from_the_manual(tmp_path, SUBMIT, "Streaming")
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", "there-is-none")
+        exported = export_and_run(backend, tmp_path / "net", tmp_path / "acme.c")
+    with pytest.raises(byoc.PluginError, match=r"(?s)undefined .*acme_submit"):
+        exported.artifact  # noqa: B018
+
+
+def test_sources_that_call_the_board_are_exported_with_a_prefix(tmp_path):
+    source = SUBMIT.replace("int acme", "int halted(void);\nint acme").replace("> 9", "> halted()")
+    backend = from_the_manual(tmp_path, source, "Streaming")
+    files = {"sources": [tmp_path / "acme.c"], "link_flags": ["-lonly_on_the_board"]}
+    backend.library = replace(backend.library, **files)
+    (tmp_path / "board.c").write_text("int halted(void) { return 9; }\n")
+    export_and_run(backend, tmp_path / "net", tmp_path / "board.c")
+    assert b"model_acme_submit" in (tmp_path / "net" / "run").read_bytes()
+
+
+def test_sources_that_compile_only_for_the_board_are_exported_if_they_say_so(tmp_path):
+    source = f"#ifndef BOARD\n#error no board\n#endif\n{SUBMIT}"
+    backend = from_the_manual(tmp_path, source, "Streaming")
+    backend.library = replace(backend.library, sources=[tmp_path / "acme.c"])
+    with pytest.raises(byoc.PluginError, match="no board"):
+        export_and_run(backend, tmp_path / "net")
+    assert not (tmp_path / "net").exists(), "the host does not take over"
+
+    backend.library = replace(backend.library, board_only=True)
+    assert "driver_streaming_0.c" in export_and_run(backend, tmp_path / "net").metadata["sources"]
+    with pytest.raises(byoc.PluginError, match="board_only: the model can be exported"):
+        build(backend, CHAIN)
