@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from byoc.backend import Backend, EachOp, Reject, Rule
 from byoc.codegen.c import Library, compile_kernel, compile_library, missing_compiler, to_c_loops
@@ -25,6 +26,8 @@ class CBackend(Backend):
         """For the compiler, after its defaults."""
         saves_memory: bool = False
         """Make no padded or packed copies of activations: slower, in a smaller workspace."""
+        cpu: Literal["any", "cortex-m3", "cortex-m4", "cortex-m55"] = "any"
+        """Write quantised layers for this core and in portable C, and leave the others out."""
 
         def __post_init__(self) -> None:
             shlex.split(self.flags)
@@ -39,7 +42,8 @@ class CBackend(Backend):
         return [Rule.each_op(lambda node: Reject(node.foreign.reason) if node.foreign else True)]
 
     def codegen(self, module: IRModule) -> Generated:
-        return to_c_loops(module, *self._flags, saves_memory=self.options.saves_memory)
+        options = self.options
+        return to_c_loops(module, *self._flags, saves_memory=options.saves_memory, cpu=options.cpu)
 
     def compile_program(self, function: Kernel) -> RuntimeModule:
         return compile_kernel(function, *self._flags)

@@ -83,7 +83,11 @@ _LIBM_NAMES = {"abs": "fabs", "rem": "fmod", "round": "nearbyint"}
 _RULES = {"b": _BOOL, "u": _UNSIGNED, "i": _SIGNED, "f": _FLOAT}
 
 _BITCAST = _Helper("const union { $S old; $T cast; } same = {a};\nreturn same.cast;")
+# On a microcontroller a conversion to 64 bits goes through software doubles, so most avoid it.
+_TRUNCATE_TO_BYTE = _Helper("return a > -0x1p31f && a < 0x1p31f ? ($T)(int32_t)a : 0;")
+"""Of a float32, which beyond that range is a multiple of 256."""
 _TRUNCATE = _Helper(
+    "if (a > -0x1p31f && a < 0x1p31f) return ($T)(int32_t)a;\n"
     "if (a >= 0x1p63f && a < 0x1p64f) return ($T)(uint64_t)a;\n"
     "return a >= -0x1p63f && a < 0x1p63f ? ($T)(int64_t)a : 0;"
 )
@@ -168,6 +172,8 @@ def _conversion(source: DType, result: DType) -> _Helper | None:
         return _FROM_FLOAT16 if result == DType.FLOAT32 else None
     if source.is_float and result == DType.FLOAT16:
         return _TO_FLOAT16
+    if source == DType.FLOAT32 and result in (DType.INT8, DType.UINT8):
+        return _TRUNCATE_TO_BYTE
     return _TRUNCATE if source.is_float and result.is_integer else None
 
 

@@ -7,15 +7,34 @@ from contextlib import contextmanager
 
 from byoc.codegen.c.arithmetic import RELATIONS, Arithmetic
 from byoc.codegen.c.syntax import Lines, as_operand, element_type, listed, literal, value_type
-from core_ir.dim import Atom, Dim, Symbol
+from core_ir.dim import Atom, Dim, Operation, Symbol, terms
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Apply, Expr, IndexValue, Literal, walk
 from core_ir.loops import ir
-from core_ir.loops.analysis import Messages, is_unsigned_division
+from core_ir.loops.analysis import Messages, dims_in, is_unsigned_division
 from core_ir.types import DType
 
 _LONGEST_EXPRESSION = 72
 """A longer one gets a name, which keeps lines readable and their nesting within C's limits."""
+
+
+def index_dtype_of(kernel: ir.Kernel) -> DType:
+    """int32 if that holds a kernel's indices: GPUs and microcontrollers have no wider unit."""
+    fits = not kernel.sizes and all(_magnitude(dim) < 2**31 for dim in dims_in(kernel.body))
+    return DType.INT32 if fits else DType.INT64
+
+
+def _magnitude(dim: Dim) -> int:
+    """A bound on every intermediate value in the computation of `dim`."""
+    total = inner = 0
+    for monomial, coefficient in terms(dim):
+        term = abs(coefficient)
+        for atom in monomial:
+            term *= max(1, *map(abs, atom.bounds))
+            if isinstance(atom, Operation):
+                inner = max(inner, _magnitude(atom.left), _magnitude(atom.right))
+        total += term
+    return max(total, inner)
 
 
 class FunctionBody:
@@ -43,7 +62,7 @@ class FunctionBody:
         add = self.lines.add
         match statement:
             case ir.Define(variable, value):
-                type_ = ("" if variable.is_mutable else "const ") + value_type(variable.dtype)
+                type_ = ("" if variable.is_mutable else "const ") + self.type_of(variable)
                 add(f"{type_} {variable.name} = {self._value(value)};")
             case ir.DefineIndex(index, value):
                 self.define_index(index, self._value(value))
@@ -83,6 +102,9 @@ class FunctionBody:
             case Apply(lanes=1):
                 return self._apply(expr, operands)
         raise UnsupportedError("C99 has no vectors: lower for a Machine whose vector_bytes is 0")
+
+    def type_of(self, expr: Expr) -> str:
+        return value_type(expr.dtype)
 
     def loop(self, loop: ir.For, begin: str, end: str) -> None:
         """Write a `for` loop that runs from the C value `begin` up to `end`."""
@@ -138,7 +160,7 @@ class FunctionBody:
             else:
                 function = "floor_div" if atom.kind == "//" else atom.kind
                 text = self._arithmetic.apply(function, self.index_dtype, operands)
-            self._atoms[atom] = self._named(self.index_dtype, text)
+            self._atoms[atom] = self._named(value_type(self.index_dtype), text)
         return self._atoms[atom]
 
     def _value(self, root: Expr) -> str:
@@ -150,7 +172,7 @@ class FunctionBody:
             text = self.expression(part, [texts[operand] for operand in part.operands])
             is_shared = uses[part] > 1 and not isinstance(part, Literal | ir.Variable)
             is_long = uses[part] > 0 and len(text) > _LONGEST_EXPRESSION
-            texts[part] = self._named(part.dtype, text) if is_shared or is_long else text
+            texts[part] = self._named(self.type_of(part), text) if is_shared or is_long else text
         return texts[root]
 
     def _apply(self, expr: Apply, operands: list[str]) -> str:
@@ -170,8 +192,8 @@ class FunctionBody:
                 return " == ".join(operands)
         return self._arithmetic.apply(expr.function, source, operands)
 
-    def _named(self, dtype: DType, text: str) -> str:
+    def _named(self, type_: str, text: str) -> str:
         """Define a C constant with this value, and return its name."""
         name = f"t{next(self._numbers)}"
-        self.lines.add(f"const {value_type(dtype)} {name} = {text};")
+        self.lines.add(f"const {type_} {name} = {text};")
         return name

@@ -9,17 +9,16 @@ import hashlib
 from dataclasses import dataclass, replace
 
 from byoc.codegen.c.arithmetic import Arithmetic
-from byoc.codegen.c.body import FunctionBody
+from byoc.codegen.c.body import FunctionBody, index_dtype_of
 from byoc.codegen.c.dialect import Dialect
 from byoc.codegen.c.syntax import element_type, function, listed, mentions, pointer_type, value_type
 from byoc.generated import Generated, KernelCall
 from byoc.lowering.gpu import DeviceStep, lower_for_device
-from core_ir.dim import Dim, Operation, terms
 from core_ir.errors import PluginError
 from core_ir.expr import Expr
 from core_ir.graph import IRModule
 from core_ir.loops import ir
-from core_ir.loops.analysis import Messages, dims_in, statements, written_in
+from core_ir.loops.analysis import Messages, statements, written_in
 from core_ir.loops.device import Geometry
 from core_ir.types import DType
 from json_runtime.module import RuntimeModule
@@ -101,9 +100,7 @@ class _GridBody(FunctionBody):
             raise PluginError("the body of a device's kernel is one Grid, as the split leaves it")
         self._dialect = dialect = arithmetic.dialect
         self._on_failure = "return;"
-        # A GPU has no 64-bit integer unit.
-        if not kernel.sizes and all(_magnitude(dim) < 2**31 for dim in dims_in(kernel.body)):
-            self.index_dtype = DType.INT32
+        self.index_dtype = index_dtype_of(kernel)
         self._qualifiers = dialect.spelling("kernel", threads=grid.threads)
         self._parameters = self._declare_parameters(kernel)
         if grid.shared_bytes:
@@ -166,16 +163,3 @@ class _GridBody(FunctionBody):
 
 def _words(*words: str) -> str:
     return " ".join(filter(None, words))
-
-
-def _magnitude(dim: Dim) -> int:
-    """A bound on every intermediate value in the computation of `dim`."""
-    total = inner = 0
-    for monomial, coefficient in terms(dim):
-        term = abs(coefficient)
-        for atom in monomial:
-            term *= max(1, *map(abs, atom.bounds))
-            if isinstance(atom, Operation):
-                inner = max(inner, _magnitude(atom.left), _magnitude(atom.right))
-        total += term
-    return max(total, inner)

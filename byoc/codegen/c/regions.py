@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from byoc.codegen.c.body import FunctionBody
+from byoc.codegen.c.body import FunctionBody, index_dtype_of
 from byoc.codegen.c.compiler import Library, compile_unit
+from byoc.codegen.c.cortex_m import CPUS
 from byoc.codegen.c.syntax import is_identifier, listed, literal, pointer_type
 from byoc.codegen.c.unit import Signature, TranslationUnit
 from byoc.generated import (
@@ -183,10 +184,18 @@ def _number(operand: object, body: FunctionBody) -> str:
     raise PluginError(f"a Call cannot pass {operand!r:.60} to C; an array goes in a Derived")
 
 
-def to_c_loops(module: IRModule, *flags: str, saves_memory: bool = False) -> Generated:
+def to_c_loops(
+    module: IRModule, *flags: str, saves_memory: bool = False, cpu: str = "any"
+) -> Generated:
     """Do a whole `codegen`: fuse, schedule, render as C, and compile with these flags."""
+    if cpu not in CPUS:
+        raise PluginError(f"cpu must be one of {', '.join(CPUS)}, not {cpu!r}")
     machine = Machine(
-        vector_bytes=0, registers=16, cache_bytes=256 * 1024, saves_memory=saves_memory
+        vector_bytes=0,
+        registers=16,
+        cache_bytes=256 * 1024,
+        saves_memory=saves_memory,
+        instruction_sets=CPUS[cpu],
     )
     lowered, unit = lower_module(module, machine), TranslationUnit()
     prefix = f"{module.regions[0].target}"
@@ -209,6 +218,7 @@ def add_kernel(unit: TranslationUnit, prefix: str, kernel: Kernel) -> str:
     pointers = {b.name: pointer_type(b.dtype, is_written=b in written) for b in kernel.buffers}
     signature = Signature(pointers, kernel.sizes, overlapping={b.name for b in kernel.overlapping})
     body = unit.body(signature)
+    body.index_dtype = index_dtype_of(kernel)
     if loop := parallel_loop(kernel):
         body.loop(loop, "begin", "end")
         return unit.add(prefix, signature, body, tasks=loop.extent)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from core_ir.loops.instruction_sets import InstructionSet
 from core_ir.types import DType
 
 CACHE_LINE_BYTES = 64
@@ -30,6 +31,8 @@ class Machine:
     saves_memory: bool = False
     """Whether to forgo the schedules that pad or pack a copy of an operand."""
     byte_dot: ByteDot | None = None
+    instruction_sets: tuple[InstructionSet, ...] = ()
+    """The microcontrollers' cores for each of which a quantised layer gets a variant."""
 
     def lanes(self, *dtypes: DType) -> int:
         """How many elements to process at once in a loop over these types."""

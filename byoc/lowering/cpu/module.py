@@ -6,7 +6,8 @@ from functools import partial
 
 from byoc.generated import Generated
 from byoc.lowering.analysis.fusion import FusionGroup, fuse
-from byoc.lowering.cpu.byte_products import fits_byte_dot, lower_byte_product, split_integer_sum
+from byoc.lowering.cpu.byte_products import fits_byte_dot, lower_byte_product
+from byoc.lowering.cpu.byte_tiles import as_byte_layer, lower_byte_layer
 from byoc.lowering.cpu.fused_attention import fuse_attention, lower_attention
 from byoc.lowering.cpu.gemm import as_product, lower_product
 from byoc.lowering.cpu.machine import Machine
@@ -14,6 +15,7 @@ from byoc.lowering.cpu.rows import copy_into, lower_rows
 from byoc.lowering.cpu.schedule_cache import ScheduleCache
 from byoc.lowering.cpu.windows import lower_window
 from byoc.lowering.cpu.winograd import as_winograd, lower_winograd
+from byoc.lowering.cpu.zero_points import split_integer_sum
 from byoc.lowering.emit.region import (
     BoundKernel,
     KernelList,
@@ -69,7 +71,7 @@ def lower_region(
     region: Function, machine: Machine, cache: ScheduleCache | None = None
 ) -> LoweredRegion:
     """Fuse and schedule a region whose ops all have definitions."""
-    rewrite = partial(split_integer_sum, dot=machine.byte_dot) if machine.byte_dot else None
+    rewrite = partial(split_integer_sum, machine=machine)
     lower = partial((cache or ScheduleCache(schedule_group)).lower, region.sizes)
     return schedule_region(region, machine, lower, copy_into, rewrite, partial(_fuse_for, machine))
 
@@ -82,6 +84,8 @@ def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
         lower_attention(kernels, group)
     elif group.accumulation is None:
         lower_rows(kernels, group)
+    elif kernels.machine.instruction_sets and (layer := as_byte_layer(group.accumulation)):
+        lower_byte_layer(kernels, group, layer)
     elif kernels.machine.saves_memory or (parts := as_product(group.accumulation)) is None:
         lower_window(kernels, group, group.accumulation)
     elif any(factor.tensor.dtype != parts.source.tensor.dtype for factor in parts.source.factors):
