@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from core_ir.builder import Builder
-from core_ir.compute import Computed, Placeholder, Read, Reduce, Reshaped, Tensor
+from core_ir.compute import Checked, Computed, Placeholder, Read, Reduce, Reshaped, Tensor
 from core_ir.compute import Weights as Weights
 from core_ir.dim import Dim, Symbol, substitute, symbols
-from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, walk
+from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, as_expr, walk
 from core_ir.graph import Constant, Function, Node, Origin, Value
 from core_ir.op import find_op
 from core_ir.rewrite import inline_fused
@@ -241,6 +241,28 @@ def symbols_used(expr: Expr) -> tuple[Symbol, ...]:
         elif isinstance(part, Reduce):
             dims += extents(part.axes)
     return symbols(*dims)
+
+
+def inlined(
+    tensor: Computed, index: Shape, on_read: Callable[[Read], Expr] = lambda read: read
+) -> Expr:
+    """The definition at `index` of a tensor that has no reduction. `on_read` replaces its reads."""
+    at = dict(zip(tensor.axes, index, strict=True))
+    new: dict[Expr, Expr] = {}
+    for expr in walk(tensor.body):
+        match expr:
+            case IndexValue():
+                new[expr] = as_expr(substitute(expr.dim, at))
+            case Read():
+                moved = (new[i] if isinstance(i, Expr) else substitute(i, at) for i in expr.index)
+                new[expr] = on_read(replace(expr, index=tuple(moved)))
+            case Apply():
+                new[expr] = replace(expr, arguments=tuple(new[a] for a in expr.arguments))
+            case Checked():
+                new[expr] = replace(expr, value=new[expr.value], condition=new[expr.condition])
+            case _:
+                new[expr] = expr
+    return new[tensor.body]
 
 
 def readers_of(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:

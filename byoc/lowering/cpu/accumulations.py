@@ -23,7 +23,6 @@ from core_ir.dim import (
     symbols,
 )
 from core_ir.expr import Expr, as_expr
-from core_ir.loops.ir import Prefetch
 from core_ir.shapes import extents, reshape_index, size_of
 
 _MANY_CHANNELS = 8
@@ -69,7 +68,7 @@ def padded_operand(
 def read_ranges(factor: Factor) -> list[tuple[Dim, Dim]]:
     """For each axis of a factor's tensor, the range that is read, with its padding."""
     return [
-        (0, dim) if factor.outside is None or proves_within(i, dim) else _range_of(i, dim)
+        (0, dim) if factor.outside is None or proves_within(i, dim) else range_of(i, dim)
         for i, dim in zip(factor.index, factor.tensor.shape, strict=True)
     ]
 
@@ -99,7 +98,7 @@ def _spans(index: Dim, inner: Symbol) -> bool:
     return stride(index, inner) == 1 and all(step == inner.extent for step in others)
 
 
-def _range_of(index: Dim, extent: Dim) -> tuple[Dim, Dim]:
+def range_of(index: Dim, extent: Dim) -> tuple[Dim, Dim]:
     """A range that holds every value of an index."""
     axes = [s for s in symbols(index) if s.extent is not None]
     start = stop = substitute(index, dict.fromkeys(axes, 0))
@@ -145,7 +144,7 @@ class Epilogue:
     def prefetch(self, e: Emitter, at: Position) -> None:
         """Ask for the memory that `finish` will touch, where it is too large to be in cache."""
         for layout, offset in self._distant:
-            e.emit(Prefetch(e.buffer(layout), substitute(offset, at)))
+            e.prefetch(layout, substitute(offset, at))
 
     def finish(self, e: Emitter, at: Position, total: Expr) -> None:
         """Compute and store the group's result at `at`, where the accumulation is `total`."""

@@ -17,8 +17,7 @@ van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008).
 `as_product` recognises a product, `choose_tiling` decides, and `ProductSchedule` packs and emits.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from byoc.lowering.analysis.fusion import FusionGroup
@@ -30,21 +29,26 @@ from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, memory_order, tile_start
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout
+from byoc.lowering.emit.totals import Totals
 from core_ir.compute import compute
 from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, proves_at_most, substitute
 from core_ir.expr import Expr, as_expr, multiply_add
 from core_ir.loops.builder import splat
-from core_ir.loops.ir import Load, Prefetch, Variable
+from core_ir.loops.ir import Load, Variable
 from core_ir.shapes import extents, flatten, point_at, size_of, unflatten
 
 _UNROLL = 4
 _SHALLOW = 4
+_DEPTH_BLOCK = 2048
+"""Of a very long sum. It is long itself, since the earlier blocks' totals find no registers."""
 _ASSUMED_SHARERS = 12
 _ASSUMED_EXTENT = 252
 """Stands in for a symbolic size. Most tile heights divide it."""
 _MAX_ROWS = 12
 """Each row may need an address register."""
 _MAX_VECTORS = 4
+_SINGLE_ROWS = 2
+"""So many rows take less time one by one than a whole tile does."""
 _NARROWEST_BYTES = 16
 _SUMS_IN_FLIGHT = 10
 """Two multiply-add units with a latency of four cycles need eight sums, and a little slack."""
@@ -163,10 +167,15 @@ def _step_cost(rows: int, vectors: int) -> float:
     return max(rows * vectors, loads, _SUMS_IN_FLIGHT) + loads / 4
 
 
-def lower_product(kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct) -> None:
+def lower_product(
+    kernels: KernelList[Machine],
+    group: FusionGroup,
+    parts: MatrixProduct,
+    output: BufferLayout | None = None,
+) -> None:
     """Add the kernel of a matrix product and its epilogue, after any that pack its operands."""
     tiling = choose_tiling(parts, kernels.machine)
-    schedule = ProductSchedule(kernels, group, parts, tiling)
+    schedule = ProductSchedule(kernels, group, parts, tiling, output)
     with kernels.kernel(schedule.epilogue.output, writes_once=tiling.m % tiling.rows == 0) as e:
         schedule.emit(e)
     kernels.storage.record(group.root, schedule.epilogue.output)
@@ -216,8 +225,9 @@ class ProductSchedule:
             tile = block * per_block + in_block
             with e.when(None if self.tiles % per_block == 0 else as_expr(tile) < self.tiles):
                 at = dict(zip(self.parts.batch_axes, batch, strict=True))
-                positions = [at | point_at(self.parts.row_axes, row) for row in self._rows(e, tile)]
-                self._emit_whole_or_edge(e, _TilePlace(positions, batch, panel, in_block))
+                for rows in self._tile_or_single_rows(e, tile):
+                    positions = [at | point_at(self.parts.row_axes, row) for row in rows]
+                    self._emit_whole_or_edge(e, _TilePlace(positions, batch, panel, in_block))
 
     def emit_strip(self, e: Emitter, outer: Sequence[Dim], first: Dim) -> None:
         """Emit the tiling's `m` rows from `first` on, of the matrix at `outer`, on one thread."""
@@ -240,6 +250,16 @@ class ProductSchedule:
             with e.when(None if is_whole is None else ~is_whole):
                 self._microkernel(e, place, rest)
 
+    def _tile_or_single_rows(self, e: Emitter, tile: Dim) -> Iterator[list[Dim]]:
+        """Yield a tile's rows. If an open size turns out to give very few, yield each by itself."""
+        is_few = None
+        if not isinstance(self.m, int) and weights_under(self.parts.right.tensor):
+            is_few = e.let(as_expr(self.m) <= min(_SINGLE_ROWS, self.tiling.rows))
+            with e.when(is_few), e.loop(self.m) as row:
+                yield [row]
+        with e.when(None if is_few is None else ~is_few):
+            yield self._rows(e, tile)
+
     def _rows(self, e: Emitter, tile: Dim) -> list[Dim]:
         """The rows of a tile. The last tile repeats some rather than be shorter."""
         height = self.tiling.rows
@@ -253,12 +273,14 @@ class ProductSchedule:
         lanes, first = self.tiling.lanes, place.panel * self.tiling.columns
         vectors = ceil_div(columns, lanes)
         count = vectors if isinstance(vectors, int) else self.tiling.vectors
-        zero = splat(as_expr(0, self.dtype), lanes)
-        sums = [[e.variable(zero) for _ in range(count)] for _ in place.rows]
+        size = len(place.rows) * count
+        totals = Totals(e, "add", self.dtype, self.k, lanes=lanes, count=size, block=_DEPTH_BLOCK)
+        sums = [totals.partials[n : n + count] for n in range(0, size, count)]
         for row in place.rows:
             for offset in range(0, count * lanes, self.line):
                 self.epilogue.prefetch(e, row | {self.parts.column: first + offset})
-        self._accumulate(e, place, sums)
+        self._accumulate(e, place, totals, sums)
+        totals.finish()
         for row, row_sums in zip(place.rows, sums, strict=True):
             for number, total in enumerate(row_sums):
                 active = minimum(lanes, columns - number * lanes)
@@ -266,19 +288,20 @@ class ProductSchedule:
                     column = first + number * lanes + lane
                     self.epilogue.finish(e, row | {self.parts.column: column}, total)
 
-    def _accumulate(self, e: Emitter, place: _TilePlace, sums: list[list[Variable]]) -> None:
+    def _accumulate(
+        self, e: Emitter, place: _TilePlace, totals: Totals, sums: list[list[Variable]]
+    ) -> None:
         """Loop along k, with the axes that are contiguous in the left factor as one loop."""
         shape = extents(self.depth_axes)
         split = len(shape) - contiguous_run(self.depth_axes, [self.left.offset])
         run = product(shape[split:])
         unroll = run if isinstance(run, int) and run < 2 * self.parts.unroll else self.parts.unroll
         rest = run % unroll
-        with ExitStack() as loops:
-            outer = [loops.enter_context(e.loop(extent)) for extent in shape[:split]]
+        for outer in totals.nest(shape[:split], run):
             for first, count, length in ((0, run // unroll, unroll), (run - rest, rest, 1)):
                 if count == 0:
                     continue
-                with e.loop(count) as step:
+                with totals.loop(count, length) if length == unroll else e.loop(count) as step:
                     positions = [first + step * length + i for i in range(length)]
                     indices = [(*outer, *unflatten(p, shape[split:])) for p in positions]
                     self._prefetch(e, place, flatten(indices[0], shape), length)
@@ -316,7 +339,7 @@ class ProductSchedule:
         for ahead in range(
             0, steps * per_step, CACHE_LINE_BYTES // self.panels.type.dtype.itemsize
         ):
-            e.emit(Prefetch(e.buffer(self.panels), share + ahead))
+            e.prefetch(self.panels, share + ahead)
 
 
 def pack_panels(

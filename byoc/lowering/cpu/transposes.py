@@ -7,7 +7,8 @@
           transpose them in registers              # log2(side) rounds of shuffles
           store `side` vectors along the output
 
-Gathering lane by lane would use one element of each cache line.
+Gathering lane by lane would use one element of each cache line. Where an open size turns out to be
+shorter than a tile's side, elements are moved one by one.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, scalar_nest, tile_start
-from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, stride
+from core_ir.dim import Dim, Symbol, bounds, ceil_div, minimum, product, stride
 from core_ir.expr import Expr
 from core_ir.loops.builder import shuffle, splat
 from core_ir.shapes import extents, point_at, size_of
@@ -45,13 +46,24 @@ class Transposition:
         is_parallel = is_worth_threads(product(grid) * side * side)
         for *outer, read_tile, written_tile in scalar_nest(e, grid, is_parallel=is_parallel):
             row = dict(zip(self.outer, outer, strict=True))
-            read = tile_start(e, read_tile, side, sizes[0])
-            written = tile_start(e, written_tile, side, sizes[1])
-            with e.lanes(side, side) as lane:
-                points = [self._at(row, read + lane, written + n) for n in range(side)]
-                vectors = _transposed(e, [e.let(splat(element(at), side)) for at in points])
-                for n, vector in enumerate(vectors):
-                    store(self._at(row, read + n, written + lane), vector)
+            fits = e.within([(side - 1, size) for size in sizes])
+            with e.when(fits):
+                read = tile_start(e, read_tile, side, sizes[0])
+                written = tile_start(e, written_tile, side, sizes[1])
+                with e.lanes(side, side) as lane:
+                    points = [self._at(row, read + lane, written + n) for n in range(side)]
+                    vectors = _transposed(e, [e.let(splat(element(at), side)) for at in points])
+                    for n, vector in enumerate(vectors):
+                        store(self._at(row, read + n, written + lane), vector)
+            if fits is not None:
+                read, written = read_tile * side, written_tile * side
+                with (
+                    e.when(~fits),
+                    e.loop(minimum(side, sizes[0] - read)) as i,
+                    e.loop(minimum(side, sizes[1] - written)) as j,
+                ):
+                    at = self._at(row, read + i, written + j)
+                    store(at, element(at))
 
     def _at(self, row: Position, read: Dim, written: Dim) -> Position:
         return {**row, **point_at(self.read_along, read), **point_at(self.written_along, written)}
@@ -72,8 +84,9 @@ def as_transposition(
         return None
     others = [axis for axis in input_axes if axis not in written]
     read = others[-contiguous_run(others, [input_offset, output_offset]) :]
-    shortest = minimum(size_of(read), size_of(written))
-    if not isinstance(shortest, int) or (limit := min(shortest, width)) < _SMALLEST_SIDE:
+    if (
+        limit := min(width, *(bounds(size_of(run))[1] for run in (read, written)))
+    ) < _SMALLEST_SIDE:
         return None
     outer = [axis for axis in others if axis not in read]
     return Transposition(outer, read, written, side=1 << (limit.bit_length() - 1))

@@ -1,7 +1,7 @@
 """Pools and depthwise convolutions: direct convolution, with register blocking.
 
     parallel for the outer axes, in the input's order in memory:
-      for each tile of up to 7 results along the next axis:     # the first and last are peeled
+      for each tile of up to 7 results along the next axis:     # those at the edges are peeled
         for each vector along the contiguous axis:
           sums[tile] = identity
           for the window's outer axes:                          # skips a row that is all padding
@@ -10,38 +10,104 @@
           store epilogue(sums)
 
 The results of a tile share their loads. Peeling the edges leaves the other tiles free of bounds
-tests. An accumulation that no other schedule takes comes here too.
+tests. A large pool is separable: it takes a kernel for each axis of its window. An accumulation
+that no other schedule takes comes here too.
 """
 
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, weights_under
-from byoc.lowering.cpu.accumulations import Epilogue, rearranged
+from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, as_accumulation, weights_under
+from byoc.lowering.cpu.accumulations import Epilogue, range_of, rearranged
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import is_worth_threads, memory_order, scalar_nest, vector_loop
 from byoc.lowering.emit.region import KernelList
-from core_ir.dim import Dim, Symbol, proves_at_most, substitute
-from core_ir.expr import apply, as_expr, identity_of, multiply_add
-from core_ir.loops.builder import splat
-from core_ir.loops.ir import Variable
+from byoc.lowering.emit.totals import Totals
+from core_ir.compute import compute, reduce
+from core_ir.dim import (
+    Dim,
+    Symbol,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    proves_at_most,
+    stride,
+    substitute,
+    symbols,
+)
+from core_ir.expr import Expr, as_expr, identity_of, select
 from core_ir.shapes import extents, size_of
 
 _TILE = 7
+_OPEN_TILE = 4
+"""What whole tiles leave of an open size is done one result at a time."""
 _MAX_UNROLLED_TAPS = 11
 
 
 def lower_window(kernels: KernelList[Machine], group: FusionGroup, source: Accumulation) -> None:
     """Add the kernel of an accumulation and its epilogue, as a direct sliding window."""
+    while not kernels.machine.saves_memory and (passes := _separated(source)):
+        first, source = passes
+        lower_window(kernels, FusionGroup([first.tensor], first), first)
     schedule = _WindowSchedule(kernels, group, source)
     with kernels.kernel(schedule.epilogue.output, writes_once=True) as e:
         schedule.emit(e)
     kernels.storage.record(group.root, schedule.epilogue.output)
+
+
+def _separated(source: Accumulation) -> tuple[Accumulation, Accumulation] | None:
+    """Split a pool into one along its window's first axis and the rest, if that halves the work."""
+    if len(source.factors) > 1 or len(source.inner_axes) < 2:
+        return None
+    (factor,), (tap, *rest), combiner = source.factors, source.inner_axes, source.reduce.combiner
+    identity = identity_of(combiner, source.reduce.dtype)
+    along = [n for n, i in enumerate(factor.index) if tap in symbols(i)]
+    sliding = [axis for axis in source.axes for n in along if axis in symbols(factor.index[n])]
+    if len(along) != 1 or len(sliding) != 1 or not _is_neutrally_padded(factor, source):
+        return None
+    (n,), (axis,) = along, sliding
+    steps = [stride(i, a) for i in factor.index for a in source.axes if a != axis]
+    spread = product(step for step in steps if isinstance(step, int) and step > 1)
+    if not proves_at_most(2 * (size_of([tap]) * spread + size_of(rest)), size_of([tap, *rest])):
+        return None
+
+    def element(*index: Dim) -> Expr:
+        def term(t: Dim) -> Expr:
+            at = (
+                *index[:n],
+                substitute(factor.index[n], {axis: index[n], tap: t}),
+                *index[n + 1 :],
+            )
+            return factor.widened(factor.tensor.read(at, factor.outside), source.reduce.dtype)
+
+        return reduce(combiner, extents([tap]), term)
+
+    shape = factor.tensor.shape
+    if (
+        first := as_accumulation(compute((*shape[:n], *extents([axis]), *shape[n + 1 :]), element))
+    ) is None:
+        return None
+    partial = Factor(first.tensor, (*factor.index[:n], axis.dim, *factor.index[n + 1 :]), identity)
+    over_rest = replace(source.reduce, axes=tuple(rest))
+    return first, replace(source, reduce=over_rest, factors=(partial,))
+
+
+def _is_neutrally_padded(factor: Factor, source: Accumulation) -> bool:
+    """Whether a factor's padding changes no total."""
+    return factor.outside == identity_of(source.reduce.combiner, source.reduce.dtype) + factor.zero
+
+
+@dataclass(frozen=True)
+class _Tile:
+    points: list[dict[Symbol, Dim]]
+    is_interior: bool = False
+    """Whether its windows are known to miss the padding of the tiled axis."""
 
 
 class _WindowSchedule:
@@ -73,60 +139,85 @@ class _WindowSchedule:
                 lanes = [self.lane] if self.lane else []
                 for position in vector_loop(e, size_of(lanes), self.width):
                     at_lane = dict.fromkeys(lanes, position)
-                    self._emit_tile(e, [row | point | at_lane for point in tile])
+                    points = [row | point | at_lane for point in tile.points]
+                    self._emit_tile(e, replace(tile, points=points))
 
-    def _tiles(self, e: Emitter) -> Iterator[list[dict[Symbol, Dim]]]:
-        """Loop over tiles, and yield the points of one: the first, the middle ones, the last."""
+    def _tiles(self, e: Emitter) -> Iterator[_Tile]:
+        """Loop over tiles, and yield one: the first, the middle ones, the last."""
         if self.tiled is None:
-            yield [{}]
+            yield _Tile([{}])
             return
-        extent = size_of([self.tiled])
-        spans: list[tuple[Dim, Dim, int]] = [(0, extent, 1)]
-        if isinstance(extent, int):
-            middle, last = divmod(extent - 1, self.tile)
-            spans = [(0, min(middle, 1), self.tile), (self.tile, max(middle - 1, 0), self.tile)]
-            spans.append((middle * self.tile, 1, last + 1))
-        for start, count, size in spans:
+        if not isinstance(extent := size_of([self.tiled]), int):
+            yield from self._open_tiles(e, self.tiled, extent)
+            return
+        middle, last = divmod(extent - 1, self.tile)
+        spans = [(0, min(middle, 1), self.tile), (self.tile, max(middle - 1, 0), self.tile)]
+        for start, count, size in (*spans, (middle * self.tile, 1, last + 1)):
             if count != 0:
                 with e.loop(count) as number:
-                    yield [{self.tiled: start + number * size + i} for i in range(size)]
+                    yield _Tile([{self.tiled: start + number * size + i} for i in range(size)])
 
-    def _emit_tile(self, e: Emitter, points: list[dict[Symbol, Dim]]) -> None:
+    def _open_tiles(self, e: Emitter, axis: Symbol, extent: Dim) -> Iterator[_Tile]:
+        """Loop over the whole tiles that miss the padding, and then the results around them."""
+        start: Dim = 0
+        stop = extent
+        for factor in self.factors:
+            for n, step in self._slides(factor).items():
+                size = factor.tensor.shape[n]
+                low, end = range_of(substitute(factor.index[n], {axis: 0}), size)
+                start = maximum(start, ceil_div(-low, step))
+                stop = minimum(stop, (size - end) // step + 1)
+        count = maximum(stop - start, 0) // _OPEN_TILE
+        with e.loop(count) as number:
+            first = start + number * _OPEN_TILE
+            yield _Tile([{axis: first + i} for i in range(_OPEN_TILE)], is_interior=True)
+        with e.loop(extent - count * _OPEN_TILE) as number:
+            skipped = select(as_expr(number) < start, 0, count * _OPEN_TILE)
+            yield _Tile([{axis: e.index(skipped + number, extent)}])
+
+    def _slides(self, factor: Factor) -> dict[int, int]:
+        """The padded axes of a factor that the tiled axis moves along, each with its step."""
+        if factor.outside is None or self.tiled is None:
+            return {}
+        steps = enumerate(stride(i, self.tiled) for i in factor.index)
+        return {n: step for n, step in steps if isinstance(step, int) and step > 0}
+
+    def _emit_tile(self, e: Emitter, tile: _Tile) -> None:
         """Emit the sums of one tile over the whole window, and then their epilogue."""
-        reduce = self.source.reduce
-        identity = as_expr(identity_of(reduce.combiner, reduce.dtype), reduce.dtype)
-        sums = [e.variable(splat(identity, e.width)) for _ in points]
-        with ExitStack() as loops:
-            at = {a: loops.enter_context(e.loop(size_of([a]))) for a in self.looped}
-            factors = [
-                self._skipping_padding(e, loops, factor, points[0] | at) for factor in self.factors
-            ]
-            taps = [range(extent) for extent in extents(self.unrolled) if isinstance(extent, int)]
-            for tap in itertools.product(*taps):
-                at_tap = at | dict(zip(self.unrolled, tap, strict=True))
-                for point, total in zip(points, sums, strict=True):
-                    self._add(e, total, factors, point | at_tap)
-        for point, total in zip(points, sums, strict=True):
+        combined, points = self.source.reduce, tile.points
+        terms = size_of(self.source.inner_axes)
+        totals = Totals(
+            e, combined.combiner, combined.dtype, terms, lanes=e.width, count=len(points)
+        )
+        taps = [range(extent) for extent in extents(self.unrolled) if isinstance(extent, int)]
+        for index in totals.nest(extents(self.looped), size_of(self.unrolled)):
+            at = dict(zip(self.looped, index, strict=True))
+            with ExitStack() as branches:
+                factors = [
+                    self._skipping_padding(e, branches, factor, points[0] | at)
+                    for factor in self.factors
+                ]
+                for tap in itertools.product(*taps):
+                    at_tap = at | dict(zip(self.unrolled, tap, strict=True))
+                    for number, point in enumerate(points):
+                        values = (self._read(e, tile, f, point | at_tap) for f in factors)
+                        totals.add(number, *values)
+        for point, total in zip(points, totals.finish(), strict=True):
             self.epilogue.finish(e, point, total)
 
-    def _add(
-        self, e: Emitter, total: Variable, factors: list[Factor], at: dict[Symbol, Dim]
-    ) -> None:
-        values = [f.widened(e.read(f.tensor, f.at(at), f.outside), total.dtype) for f in factors]
-        if len(values) == 2:
-            e.assign(total, multiply_add(values[0], values[1], total))
-        else:
-            e.assign(total, apply(self.source.reduce.combiner, total, *values))
+    def _read(self, e: Emitter, tile: _Tile, factor: Factor, at: dict[Symbol, Dim]) -> Expr:
+        safe = self._slides(factor) if tile.is_interior else ()
+        element = e.read(factor.tensor, factor.at(at), factor.outside, safe)
+        return factor.widened(element, self.source.reduce.dtype)
 
     def _skipping_padding(
-        self, e: Emitter, loops: ExitStack, factor: Factor, at: dict[Symbol, Dim]
+        self, e: Emitter, branches: ExitStack, factor: Factor, at: dict[Symbol, Dim]
     ) -> Factor:
         """Branch round the rows of the window that are all padding, and would change no sum.
 
         Returns the factor, with indices that are then known to be in range.
         """
-        reduce = self.source.reduce
-        if factor.outside != identity_of(reduce.combiner, reduce.dtype) + factor.zero:
+        if not _is_neutrally_padded(factor, self.source):
             return factor
         index = list(factor.index)
         for axis, extent in enumerate(factor.tensor.shape):
@@ -134,13 +225,17 @@ class _WindowSchedule:
             if not any(a and one_axis.uses(a) for a in (self.lane, self.tiled, *self.unrolled)):
                 value = substitute(index[axis], at)
                 if (inside := e.within([(value, extent)])) is not None:
-                    loops.enter_context(e.when(inside))
+                    branches.enter_context(e.when(inside))
                     index[axis] = e.index(as_expr(value), extent)
         return replace(factor, index=tuple(index))
 
     def _with_lanes_last(self, kernels: KernelList[Machine], factor: Factor) -> Factor:
-        """Lay weights out so that vectors of them are contiguous."""
-        if not (self.lane and factor.uses(self.lane) and weights_under(factor.tensor)):
+        """Lay weights out so that vectors of them are contiguous: in each run, if they must be."""
+        if not (self.lane and factor.uses(self.lane)):
+            return factor
+        is_filter = factor.outside is None and self.tiled and not factor.uses(self.tiled)
+        step = stride(kernels.storage.locate(factor.tensor, factor.index)[1], self.lane)
+        if not (weights_under(factor.tensor) or (is_filter and self.width > 1 and step != 1)):
             return factor
         axes = [a for a in (*self.source.axes, *self.source.inner_axes) if factor.uses(a)]
         axes.sort(key=lambda axis: axis == self.lane)

@@ -2,38 +2,44 @@
 
 Schedules decide the loops, and ask here for the element at an index. Vectors need no pass of their
 own: an index that holds the lane symbol gives a vector, with a contiguous load where the algebra
-shows a stride of one, and lane by lane elsewhere.
+shows a stride of one, loads and shuffles where the lanes lie close together, and else lane by lane.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
-from operator import and_
+from operator import add, and_, mul
 
 from byoc.generated import Argument
 from byoc.lowering.analysis.tensor_graph import Weights, symbols_used
 from byoc.lowering.emit.storage import BufferLayout, Storage, through_view
+from byoc.lowering.emit.totals import Totals
 from core_ir.compute import Checked, Computed, Read, Reduce, Tensor
 from core_ir.dim import (
+    Atom,
     Dim,
     Symbol,
     bounds,
     minimum,
+    product,
     proves_at_most,
     proves_within,
     stride,
     substitute,
     symbols,
+    terms,
 )
-from core_ir.expr import Apply, Expr, IndexValue, Scalar, apply, as_expr, identity_of, select
+from core_ir.expr import Apply, Expr, IndexValue, Scalar, apply, as_expr, select
 from core_ir.loops.builder import LoopBuilder, shuffle, splat, vector
-from core_ir.loops.ir import Allocate, Buffer, Fail, Load, Store
+from core_ir.loops.ir import Allocate, Buffer, Fail, Load, Prefetch, Store
 from core_ir.types import DType, Shape
 
 Position = Mapping[Symbol, Dim]
 """The values of a definition's axes."""
 
 _NO_LANE = Symbol("no_lane", 1)
+_MOST_SHUFFLED = 4
+"""Lanes that are spread over more vectors than this are loaded one by one."""
 
 
 class Emitter(LoopBuilder):
@@ -45,6 +51,8 @@ class Emitter(LoopBuilder):
         self.buffers: dict[Argument, Buffer] = {}
         self._allocated: dict[Argument, Buffer] = {}
         self.accesses: list[tuple[BufferLayout, Dim]] = []
+        self.index_values: list[Dim] = []
+        """The indices that were computed with, or tested, as opposed to loaded at."""
         self.read_elsewhere: set[Argument] = set()
         """What was read at another offset than the one that the next store wrote to."""
         self._accesses_stored = 0
@@ -87,7 +95,7 @@ class Emitter(LoopBuilder):
         if any(proves_at_most(i, -1) or proves_at_most(dim, i) for i, dim in limits):
             return fill
         layout, offset = self.storage.locate(tensor, index)
-        if stride(offset, self._lane) != 1 and self._varies(*index):
+        if self._varies(*index) and not self._can_mask(offset):
             return self._by_lane(
                 lambda at: self.read(tensor, tuple(substitute(i, at) for i in index), outside, safe)
             )
@@ -109,6 +117,8 @@ class Emitter(LoopBuilder):
         buffer, step = self.buffer(layout), stride(offset, self._lane)
         if step == 0:
             return Load(buffer.dtype, buffer, offset, mask)
+        if step != 1 and (distances := self._close_lanes(offset)):
+            return self._shuffled_load(buffer, self._in_lane(offset, 0), distances, mask)
         if step != 1:
             return self._by_lane(lambda at: Load(buffer.dtype, buffer, substitute(offset, at)))
         if (live := self.live_lanes()) is not None:
@@ -128,6 +138,10 @@ class Emitter(LoopBuilder):
         for lane in range(min(self.width, bounds(self._active)[1])):
             with self.when(self.within([(lane, self._active)])):
                 self.emit(Store(buffer, self._in_lane(offset, lane), shuffle((value,), (lane,))))
+
+    def prefetch(self, layout: BufferLayout, offset: Dim) -> None:
+        """Ask for the cache line of the first lane's element."""
+        self.emit(Prefetch(self.buffer(layout), self._in_lane(offset, 0)))
 
     def buffer(self, layout: BufferLayout) -> Buffer:
         """The kernel's buffer for some memory. Its first use makes it an argument."""
@@ -165,6 +179,55 @@ class Emitter(LoopBuilder):
         totals = [self.let(vector) for vector in vectors]
         return [shuffle((v,), (n,)) for v in totals for n in range(count // len(totals))]
 
+    def within_groups(self, combiner: str, value: Expr, size: int) -> Expr:
+        """Give each lane the total of its group of `size` neighbours, by a butterfly."""
+        while (size := size // 2) > 0:
+            value = self.let(value)
+            partners = tuple(lane ^ size for lane in range(value.lanes))
+            value = apply(combiner, value, shuffle((value,), partners))
+        return value
+
+    def _close_lanes(self, offset: Dim) -> list[int]:
+        """How far each live lane lies from the first, if all lie within a few vectors."""
+        first, distances = self._in_lane(offset, 0), [0]
+        for lane in range(1, min(self.width, bounds(self._active)[1])):
+            if not isinstance(distance := self._in_lane(offset, lane) - first, int):
+                return []
+            distances.append(distance)
+            if max(distances) - min(distances) >= _MOST_SHUFFLED * self.width:
+                return []
+        vectors = (max(distances) - min(distances)) // self.width + 1
+        return distances if 2 * vectors <= len(distances) else []
+
+    def _can_mask(self, offset: Dim) -> bool:
+        """Whether a load at `offset` takes a mask of lanes: it is of vectors, and repeats none."""
+        if stride(offset, self._lane) == 1:
+            return True
+        distances = self._close_lanes(offset)
+        return len(set(distances)) == len(distances) > 0
+
+    def _shuffled_load(
+        self, buffer: Buffer, first: Dim, distances: list[int], mask: Expr | None
+    ) -> Expr:
+        """Load the vectors that span the lanes, and pick from them. Nothing beyond is touched."""
+        width, low, end = self.width, min(distances), max(distances) + 1
+        if not isinstance(self._active, int) and (live := self.live_lanes()) is not None:
+            mask = live if mask is None else live & mask
+        if mask is None and end - low < width:
+            mask = as_expr(True, DType.BOOL)
+        value, none = None, splat(as_expr(False, DType.BOOL), width)
+        for start in (min(n, max(end - width, low)) for n in range(low, end, width)):
+            places, wanted = range(start, start + width), None
+            if mask is not None:
+                readers = tuple(distances.index(n) if n in distances else width for n in places)
+                wanted = shuffle((splat(mask, width), none), readers)
+            part = self.let(Load(buffer.dtype, buffer, first + start, wanted, lanes=width))
+            picks = [width + n - start if n in places else lane for lane, n in enumerate(distances)]
+            picks += picks[-1:] * (width - len(picks))
+            value = shuffle((part if value is None else value, part), tuple(picks))
+        assert value is not None
+        return value
+
     def _compute_element(self, tensor: Tensor, index: Shape) -> Expr:
         if tensor in self._given:
             return self._given[tensor]()
@@ -198,13 +261,11 @@ class Emitter(LoopBuilder):
             case IndexValue():
                 return self._integer(substitute(expr.dim, at))
             case Read():
-                index = tuple(
-                    self.index(self._evaluate(i, at, done), extent)
-                    if isinstance(i, Expr)
-                    else substitute(i, at)
-                    for i, extent in zip(expr.index, expr.tensor.shape, strict=True)
-                )
-                return self.read(expr.tensor, index, expr.outside, _safe_axes(expr))
+                index = [
+                    self._evaluate(i, at, done) if isinstance(i, Expr) else substitute(i, at)
+                    for i in expr.index
+                ]
+                return self._indirect_read(expr, index)
             case Checked():
                 with self.when(~self._evaluate(expr.condition, at, done)):
                     self.emit(Fail(expr.message))
@@ -213,23 +274,48 @@ class Emitter(LoopBuilder):
                 return self._serial_reduction(expr, at)
         return expr
 
+    def _indirect_read(self, read: Read, index: Sequence[Dim | Expr]) -> Expr:
+        """Read at an index that may have data in it. Vectors of that are gathered lane by lane."""
+        if all(not isinstance(i, Expr) or i.lanes == 1 for i in index):
+            pairs = zip(index, read.tensor.shape, strict=True)
+            named = tuple(self.index(i, n) if isinstance(i, Expr) else i for i, n in pairs)
+            return self.read(read.tensor, named, read.outside, _safe_axes(read))
+        live = self.live_lanes()
+        settled = [
+            self.let(splat(i if live is None else select(live, i, 0), self.width))
+            if isinstance(i, Expr)
+            else i
+            for i in index
+        ]
+
+        def in_lane(lane: int) -> Expr:
+            last = minimum(lane, self._active - 1)
+            scalars = [
+                shuffle((i,), (lane,)) if isinstance(i, Expr) else self._in_lane(i, last)
+                for i in settled
+            ]
+            return self.let(self._indirect_read(read, scalars))
+
+        values = [in_lane(lane) for lane in range(min(self.width, bounds(self._active)[1]))]
+        return vector(*values, *values[-1:] * (self.width - len(values)))
+
     def _serial_reduction(self, expr: Reduce, at: Position) -> Expr:
         lanes = self.width if self._depends_on_lane(expr, at) else 1
-        start = as_expr(identity_of(expr.combiner, expr.dtype), expr.dtype)
-        total = self.variable(splat(start, lanes))
+        sizes = [bounds(substitute(axis.extent or 0, at))[1] for axis in expr.axes]
+        totals = Totals(self, expr.combiner, expr.dtype, product(sizes), lanes=lanes)
         with ExitStack() as loops:
             inner = dict(at)
-            for axis in expr.axes:
-                assert axis.extent is not None
-                inner[axis] = loops.enter_context(self.loop(substitute(axis.extent, inner)))
-            self.assign(total, apply(expr.combiner, total, self._evaluate(expr.body, inner, {})))
-        return total
+            for depth, axis in enumerate(expr.axes):
+                extent, each = substitute(axis.extent or 0, inner), product(sizes[depth + 1 :])
+                inner[axis] = loops.enter_context(totals.loop(extent, each))
+            totals.add(0, self._evaluate(expr.body, inner, {}))
+        return totals.finish()[0]
 
     def _needs_scalars(self, expr: Expr, at: Position) -> bool:
-        """Whether to go lane by lane: an index from data, a check or a loop's bound varies."""
+        """Whether to go lane by lane: a check or a loop's bound varies."""
         if isinstance(expr, Reduce):
             return self._varies(*(substitute(axis.extent or 0, at) for axis in expr.axes))
-        parts = expr.operands if isinstance(expr, Read | Checked) else ()
+        parts = expr.operands if isinstance(expr, Checked) else ()
         return any(self._depends_on_lane(part, at) for part in parts)
 
     def _depends_on_lane(self, expr: Expr, at: Position) -> bool:
@@ -240,11 +326,23 @@ class Emitter(LoopBuilder):
 
     def _integer(self, dim: Dim) -> Expr:
         """The value of an index as an int64, which is a vector if it depends on the lane."""
+        self.index_values.append(dim)
         step = stride(dim, self._lane)
         if step is None:
-            return self._by_lane(lambda at: as_expr(substitute(dim, at)))
+            return reduce(add, (reduce(mul, map(self._atom, m), as_expr(c)) for m, c in terms(dim)))
         first = as_expr(self._in_lane(dim, 0))
         return first if step == 0 else first + self._lane_numbers(DType.INT64) * step
+
+    def _atom(self, atom: Atom) -> Expr:
+        """The value of a factor of an index. Only a division goes lane by lane."""
+        if isinstance(atom, Symbol):
+            return self._integer(atom.dim)
+        left, right = atom.left, atom.right
+        if atom.kind != "//":
+            return apply(atom.kind, self._integer(left), self._integer(right))
+        if not self._varies(left, right):
+            return as_expr(left // right)
+        return self._by_lane(lambda at: as_expr(substitute(left, at) // substitute(right, at)))
 
     def _lane_numbers(self, dtype: DType) -> Expr:
         return vector(*(as_expr(lane, dtype) for lane in range(self.width)))

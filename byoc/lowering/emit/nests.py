@@ -4,6 +4,7 @@ The generators emit a loop and yield its index for the caller to fill the body. 
 each further copy of the body that the nest needs, such as the one for a partial vector.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from byoc.lowering.analysis.fusion import FusionGroup
 from byoc.lowering.analysis.tensor_graph import reduced_axes
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.storage import BufferLayout, Order, Storage, row_major
+from byoc.lowering.emit.totals import Loop
 from core_ir.compute import Tensor
 from core_ir.dim import (
     Dim,
@@ -40,7 +42,7 @@ def is_worth_threads(elements: Dim) -> bool:
 def scalar_nest(e: Emitter, shape: Shape, *, is_parallel: bool = False) -> Iterator[Shape]:
     """Visit every index. Threads share the fewest outer axes that give them enough to do."""
     shared = 0
-    while is_parallel and shared < len(shape) and not _is_enough(product(shape[:shared])):
+    while is_parallel and shared < len(shape) and not _is_enough(shape, shared):
         shared += 1
     with ExitStack() as loops:
         task = loops.enter_context(e.loop(product(shape[:shared]), is_parallel=is_parallel))
@@ -48,11 +50,11 @@ def scalar_nest(e: Emitter, shape: Shape, *, is_parallel: bool = False) -> Itera
         yield (*unflatten(task, shape[:shared]), *inner)
 
 
-def vector_loop(e: Emitter, extent: Dim, width: int) -> Iterator[Dim]:
-    """Visit `range(extent)` in whole vectors, and then in one partial vector."""
+def vector_loop(e: Emitter, extent: Dim, width: int, loop: Loop | None = None) -> Iterator[Dim]:
+    """Visit `range(extent)` in whole vectors, by `loop` if given, and then a partial vector."""
     whole, rest = extent // width, extent % width
     if whole != 0:
-        with e.loop(whole) as step, e.lanes(width, width) as lane:
+        with (loop or e.loop)(whole) as step, e.lanes(width, width) as lane:
             yield step * width + lane
     if rest != 0:
         with e.when(e.within([(0, rest)])), e.lanes(width, rest) as lane:
@@ -82,6 +84,45 @@ def vector_nest(
                 yield (*rows, *unflatten(extent - rest + lane, inner))
 
 
+def jammed_nest(
+    e: Emitter, shape: Shape, run: int, width: int, count: int, *, is_parallel: bool
+) -> Iterator[list[Shape]]:
+    """As `vector_nest`, but yield `count` neighbouring vectors at once, and the last singly."""
+    outer, inner = shape[: len(shape) - run], shape[len(shape) - run :]
+    extent, length = product(inner), count * width
+    whole, rest = extent // length, extent % length
+    for *index, step in scalar_nest(e, (*outer, ceil_div(extent, length)), is_parallel=is_parallel):
+        is_whole = None if rest == 0 else e.let(as_expr(step) < whole)
+        with e.when(is_whole), e.lanes(width, width) as lane:
+            starts = range(0, length, width)
+            yield [(*index, *unflatten(step * length + n + lane, inner)) for n in starts]
+        if is_whole is not None:
+            with e.when(~is_whole):
+                for position in vector_loop(e, rest, width):
+                    yield [(*index, *unflatten(whole * length + position, inner))]
+
+
+def peeled_vector_loop(e: Emitter, extent: Dim, margin: int, width: int) -> Iterator[Dim]:
+    """As `vector_loop`, with `margin` elements peeled off each end. The two ends may overlap.
+
+    The algebra can prove that an index between them is at least `margin` from both.
+    """
+    for start in (0, extent - margin):
+        for position in vector_loop(e, margin, width):
+            yield start + position
+    between = extent - 2 * margin
+    if proves_at_most(between, 0):
+        return
+    with e.when(e.within([(0, between)])):
+        whole, rest = between // width, between % width
+        if whole != 0:
+            with e.loop(whole) as step, e.lanes(width, width) as lane:
+                yield margin + e.index(as_expr(step * width), between - width + 1) + lane
+        if rest != 0:
+            with e.when(e.within([(0, rest)])), e.lanes(width, rest) as lane:
+                yield margin + whole * width + lane
+
+
 def contiguous_run(axes: Sequence[Symbol], offsets: Sequence[Dim]) -> int:
     """How many of the last axes every offset walks as if they were one."""
     run = min(1, len(axes))
@@ -104,8 +145,16 @@ def memory_order(axes: Sequence[Symbol], offset: Dim) -> list[Symbol]:
     return sorted(axes, key=lambda axis: -max(map(abs, bounds(known[axis]))))
 
 
-def _is_enough(tasks: Dim) -> bool:
-    return proves_at_most(8 * ENOUGH_TASKS, tasks)
+def _is_enough(shape: Shape, shared: int) -> bool:
+    """Whether the first `shared` axes give threads enough tasks.
+
+    To find its index, a task has to divide by each open size. So fewer tasks will do if that
+    spares one, and an open size other than the batch will do if only the last axis is left.
+    """
+    tasks = math.prod(extent for extent in shape[:shared] if isinstance(extent, int))
+    has_open_size = not all(isinstance(extent, int) for extent in shape[1:shared])
+    enough = ENOUGH_TASKS * (8 if isinstance(shape[shared], int) else 4)
+    return tasks >= enough or (has_open_size and shared == len(shape) - 1)
 
 
 def tile_start(e: Emitter, tile: Dim, side: int, size: Dim) -> Dim:
@@ -121,6 +170,7 @@ class IterationSpace:
 
     axes: tuple[Symbol, ...]
     accesses: Sequence[tuple[BufferLayout, Dim]]
+    index_values: Sequence[Dim]
 
     @classmethod
     def of(cls, storage: Storage, group: FusionGroup) -> "IterationSpace":
@@ -133,7 +183,7 @@ class IterationSpace:
         with probe.given({r: constantly(as_expr(0, r.dtype)) for r in reductions}):
             for tensor in (*(r.sources[0] for r in reductions), group.root):
                 probe.element(tensor, broadcast_index(index, tensor.shape))
-        return cls(axes, probe.accesses)
+        return cls(axes, probe.accesses, probe.index_values)
 
     @property
     def index(self) -> Shape:
@@ -144,10 +194,13 @@ class IterationSpace:
         return tuple(substitute(i, point) for i in broadcast_index(self.index, tensor.shape))
 
     @property
+    def largest_input(self) -> tuple[BufferLayout, Dim]:
+        return max(self.accesses, key=lambda access: bounds(access[0].type.size)[1])
+
+    @property
     def input_offset(self) -> Dim:
         """Where the largest input is read."""
-        sized = [(bounds(layout.type.size)[1], offset) for layout, offset in self.accesses]
-        return max(sized, key=lambda access: access[0], default=(0, 0))[1]
+        return self.largest_input[1] if self.accesses else 0
 
     @property
     def input_axes(self) -> list[Symbol]:

@@ -5,8 +5,9 @@ They only say which loops are parallel, with the axis that is contiguous in memo
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from byoc.generated import Result
 from byoc.lowering.analysis.fusion import FusionGroup
@@ -21,9 +22,10 @@ from byoc.lowering.emit.region import (
     schedule_region,
 )
 from byoc.lowering.emit.storage import BufferLayout, row_major
+from byoc.lowering.emit.totals import BLOCK, Loop, Totals
 from core_ir.compute import Computed, Joined, Procedure, Reduce, Tensor
 from core_ir.dim import Dim, Symbol, bounds, ceil_div, product, proves_at_most, stride, symbols
-from core_ir.expr import Expr, apply, as_expr, identity_of
+from core_ir.expr import Expr
 from core_ir.graph import Constant, Function, Node
 from core_ir.loops.device import Geometry, to_host_and_device
 from core_ir.loops.ir import Allocate, Buffer, Combine, Kernel, Launch, Load, Store
@@ -134,7 +136,8 @@ def _add_kernel(
     axes = [space.axes[axis] for axis in output.order if space.axes[axis].extent != 1]
     sides = None if group.rows or group.accumulation else _transposed(space, axes, output)
     with kernels.kernel(output, writes_once=not (start or sides or group.rows)) as e:
-        kernel = _GridKernel(e, group, space, output, start or (0,) * group.root.rank)
+        origin = start or (0,) * group.root.rank
+        kernel = _GridKernel(e, group, space, output, origin, kernels.machine.threads)
         if group.rows:
             kernel.by_row([space.axes[axis] for axis in group.rows.axes])
         elif sides:
@@ -169,6 +172,8 @@ class _GridKernel:
     space: IterationSpace
     output: BufferLayout
     start: Shape
+    threads: int
+    """The most that share a row."""
 
     def by_element(self, axes: _Axes) -> None:
         """Emit a thread for each element, which makes any sliding reduction by itself."""
@@ -231,10 +236,11 @@ class _GridKernel:
         assert isinstance(member, Computed)
         assert isinstance(member.body, Reduce)
         e, combiner = self.e, member.body.combiner
-        total = e.variable(as_expr(identity_of(combiner, member.dtype), member.dtype))
-        with _visit(e.tasks if is_shared else e.loop, along) as point:
-            term = self._element(member.sources[0], {**row, **point})
-            e.assign(total, apply(combiner, total, term))
+        block, inner = (BLOCK * self.threads, e.tasks) if is_shared else (BLOCK, e.loop)
+        totals = Totals(e, combiner, member.dtype, size_of(along), block=block)
+        with _visit(partial(totals.loop, inner=inner), along) as point:
+            totals.add(0, self._element(member.sources[0], {**row, **point}))
+        (total,) = totals.finish()
         if is_shared:
             e.emit(Combine(total, combiner))
         return e.let(total)
@@ -248,9 +254,7 @@ class _GridKernel:
 
 
 @contextmanager
-def _visit(
-    loop: Callable[[Dim], AbstractContextManager[Dim]], axes: _Axes
-) -> Iterator[dict[Symbol, Dim]]:
+def _visit(loop: Loop, axes: _Axes) -> Iterator[dict[Symbol, Dim]]:
     """One loop over all of `axes`."""
     with loop(size_of(axes)) as position:
         yield point_at(axes, position)

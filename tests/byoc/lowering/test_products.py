@@ -107,3 +107,13 @@ def test_pool_after_a_convolution(host, op):
     x = g.conv(g.input(1, 3, 9, 33), 19, (1, 1))
     window = {"kernel_shape": (3, 3), "strides": (2, 2), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
     g.check(g.add(op, x, **window), host=host)
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("MaxPool", "int8"), ("AveragePool", "float32")])
+@pytest.mark.parametrize(("kernel", "kernels"), [((3, 3), 1), ((7, 9), 2), ((5, 6, 5), 3)])
+def test_a_large_pool_takes_a_pass_along_each_axis(op, dtype, kernel, kernels):
+    g, ones = Graph(), (1,) * len(kernel)
+    x = g.input(2, 3, *(9, 11, 19)[-len(kernel) :], dtype=dtype)
+    pads = (*ones, *(taps // 2 for taps in kernel))
+    y = g.add(op, x, kernel_shape=kernel, strides=(2, *ones[1:]), dilations=ones, pads=pads)
+    assert len(g.check(y).program.instructions) == kernels
