@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from byoc.generated import Generated
 from core_ir.errors import PluginError, UnsupportedError
-from core_ir.graph import Function, IRModule, Node
+from core_ir.graph import Function, IRModule, Node, Value
 from core_ir.loops.ir import Kernel
 from core_ir.pattern import Match, Pattern
+from core_ir.rewrite import Site
 from core_ir.types import HOST, DType
 from json_runtime.module import RuntimeModule
 
@@ -61,6 +62,18 @@ class Rule:
         return EachOp(check)
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """Another way to compute what `pattern` matches. It holds only where the backend takes it.
+
+    `replace(site, match)` adds nodes to the site, and returns what stands for the match's results.
+    """
+
+    name: str
+    pattern: Pattern
+    replace: Callable[[Site, Match], Value | Sequence[Value] | Reject]
+
+
 class Backend(ABC):
     """Claims parts of a model and generates code for them. Each build makes its own instance."""
 
@@ -74,6 +87,9 @@ class Backend(ABC):
     """The device whose memory its regions read and write."""
     takes_symbolic_sizes: bool = False
     """Whether one compiled region serves any sizes. If not, it is offered static nodes alone."""
+    channels_last: bool = False
+    """Whether its convolutions and pools take NHWC images and OHWI filters. It is then offered
+    those only with the attribute `channels_last`, and the ops between them in that layout too."""
     precision: Precision = "fp32"
     """The coarsest format in which it may compute a float32 op. Tolerances follow from it."""
 
@@ -93,6 +109,10 @@ class Backend(ABC):
     @abstractmethod
     def rules(self) -> Sequence[Rule | EachOp]:
         """List what it claims. The longest match wins, and then the earlier rule."""
+
+    def rewrites(self) -> Sequence[Rewrite]:
+        """List ways to turn other ops into those that its rules take."""
+        return ()
 
     def check_region(self, region: Function) -> Verdict:
         """Accept or reject a region. A rejected one is split into pieces that this accepts, and

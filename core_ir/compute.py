@@ -199,6 +199,14 @@ def reshape(x: Tensor, shape: Iterable[Dim]) -> Tensor:
     return Reshaped(TensorType(x.dtype, shape), x.source if isinstance(x, Reshaped) else x)
 
 
+def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
+    """Axis `i` of the result is axis `perm[i]` of `x`."""
+    return compute(
+        (x.shape[axis] for axis in perm),
+        lambda *index: x.read([index[perm.index(axis)] for axis in range(x.rank)]),
+    )
+
+
 def join(parts: Sequence[Tensor], axis: int) -> Tensor:
     """Concatenate tensors along an axis."""
     first = parts[0]

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
+from core_ir.channels_last import CHANNELS_LAST, IMAGE_OPERANDS, in_both_layouts
 from core_ir.compute import Tensor
 from core_ir.errors import ModelError
 from core_ir.graph import Attrs
@@ -59,7 +60,7 @@ class Op:
 
     def _is_implied(self, name: str, attribute: object) -> bool:
         default = self.signature.parameters[name].default
-        return isinstance(default, Implied) and attribute == default
+        return (isinstance(default, Implied) or name == CHANNELS_LAST) and attribute == default
 
     def tensors(self, operands: Sequence[Tensor | None], attrs: Attrs) -> tuple[Tensor, ...]:
         """The results of a primitive op."""
@@ -92,5 +93,7 @@ def find_op(name: str) -> Op:
 def _register(name: str, definition: Definition, doc: str | None, is_composite: bool) -> Definition:
     assert name not in _OPS, f"{name} is defined twice"
     definition.__doc__ = doc or definition.__doc__
-    _OPS[name] = Op(name, definition, is_composite)
+    has_layouts = name in IMAGE_OPERANDS
+    defined = in_both_layouts(name, definition, is_composite) if has_layouts else definition
+    _OPS[name] = Op(name, defined, is_composite)
     return definition

@@ -120,8 +120,7 @@ class _Driver:
                     renamed[new] = old
                 else:
                     renamed[old] = renamed.get(new, new)
-            kept = _constant_reads(site.nodes) + Counter(_constant_names(results))
-            self.baked.update(_constant_reads(site.replaced) - kept)
+            self.baked.update(constants_replaced(site.replaced, site.nodes, results))
             origins = origins_of(site.replaced)
             return [
                 replace(n, origins=n.origins or origins, target=node.target) for n in site.nodes
@@ -132,6 +131,13 @@ class _Driver:
 def origins_of(nodes: Iterable[Node]) -> tuple[Origin, ...]:
     """The ONNX nodes that these nodes came from, each once."""
     return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
+
+
+def constants_replaced(
+    old: Iterable[Node], new: Iterable[Node], results: Iterable[Value] = ()
+) -> list[str]:
+    """Name the constants that some nodes read, and that their replacement reads less often."""
+    return list(_constant_reads(old) - _constant_reads(new) - Counter(_constant_names(results)))
 
 
 def _constant_reads(nodes: Iterable[Node]) -> Counter[str]:
@@ -201,12 +207,17 @@ def parts_of(node: Node) -> list[Node]:
         results = _copy_body(node, builder)
     else:
         results = builder.expand(find_op(node.op), node.inputs, node.attrs)
+    return [replace(part, target=node.target) for part in defining(builder, results, node.outputs)]
+
+
+def defining(builder: Builder, results: Sequence[Value], outputs: Sequence[Value]) -> list[Node]:
+    """A builder's nodes, made to define `outputs` in place of their `results`."""
     fresh = {value for part in builder.nodes for value in part.outputs}
     renamed: dict[Value, Value] = {}
-    for result, output in zip(results, node.outputs, strict=True):
+    for result, output in zip(results, outputs, strict=True):
         can_rename = result in fresh and result not in renamed
         renamed[result if can_rename else builder.add("Identity", result)] = output
-    return [replace(rewired(part, renamed), target=node.target) for part in builder.nodes]
+    return [rewired(part, renamed) for part in builder.nodes]
 
 
 def _copy_body(node: Node, builder: Builder) -> tuple[Value, ...]:

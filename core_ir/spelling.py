@@ -10,10 +10,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from core_ir.builder import Builder
+from core_ir.channels_last import (
+    CHANNELS_LAST,
+    between_transpositions,
+    is_channels_last,
+    transposer,
+)
 from core_ir.dim import Dim, Symbolic, evaluate
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import BIND_SIZES, Attrs, Node, Value
@@ -130,12 +136,16 @@ def written_as(*ops: str) -> Callable[[Definition], Definition]:
 
 
 def in_onnx_ops(node: Node) -> list[Node]:
-    """The nodes that `written_as` declares for this one, or else itself."""
-    if node.op not in all_ops() or node.op not in _STAND_INS:
-        return [node]
+    """The node as ones that ONNX has: channels first, and as `written_as` declares."""
     builder = Builder(node.origins)
-    _STAND_INS[node.op](builder, node)
-    *parts, last = builder.nodes
+    if is_channels_last(node):
+        apply = partial(builder.add, node.op, **{**node.attrs, CHANNELS_LAST: False})
+        between_transpositions(node.op, transposer(builder), apply, *node.inputs)
+    elif node.op in all_ops() and node.op in _STAND_INS:
+        _STAND_INS[node.op](builder, node)
+    else:
+        return [node]
+    *parts, last = (part for made in builder.nodes for part in in_onnx_ops(made))
     return [*parts, replace(last, outputs=node.outputs)]
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 
+from core_ir.channels_last import CHANNELS_LAST
 from core_ir.op import Op, all_ops
 from core_ir.ops import FAMILIES
 from core_ir.spelling import other_spellings
@@ -60,6 +61,8 @@ multipliers, can be a `core_ir.compute.table`, which NumPy works out at build ti
 def signature(op: Op) -> str:
     operands, attributes = [], []
     for name, p in op.signature.parameters.items():
+        if name == CHANNELS_LAST:  # no file has it, and the page on layouts lists its ops
+            continue
         if p.kind == p.KEYWORD_ONLY:
             attributes.append(name if p.default is p.empty else f"{name}={shown(p.default)}")
         elif p.kind == p.VAR_POSITIONAL:

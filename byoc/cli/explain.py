@@ -86,6 +86,11 @@ def _show_explanation(result: Explanation, top: int | None) -> None:
     show_reasons("near miss of", result.near_misses, top)
     section(["not merged on", ">times", "regions", "reason"], _split_rows(result))
     rows: list[Row] = [
+        (t.value, t.target, decimal(t.bytes), t.reason)
+        for t in sorted(result.transpositions, key=lambda t: -t.bytes)
+    ]
+    section(["transposed", "on", ">bytes", "reason"], rows)
+    rows = [
         (s.target, ", ".join(s.ops), len(s.nodes), " ".join(filter(None, [s.summary, s.caveat])))
         for s in result.suggestions
     ]

@@ -8,6 +8,7 @@ from core_ir.graph import ON_DEVICE, Constant, Function, IRModule, Node, Value
 from core_ir.op import all_ops
 from core_ir.pattern import Match, const, either, is_self_contained, op, optional, value
 from core_ir.rewrite import (
+    Rewrite,
     Site,
     map_functions,
     on,
@@ -74,6 +75,15 @@ def remove_identities(module: IRModule) -> IRModule:
         _transpose_unmerged,
         _activate_before_reshaping,
     )
+
+
+def join_rearrangements(module: IRModule) -> IRModule:
+    """Shorten chains of reshapes and transposes in a module of which some nodes are placed."""
+
+    def unless_placed(rule: Rewrite) -> Rewrite:
+        return lambda site: None if site.root.target else rule(site)
+
+    return rewrite(module, *map(unless_placed, (_skip_no_op, _join_reshapes, _join_transposes)))
 
 
 def _skip_no_op(site: Site) -> Value | None:

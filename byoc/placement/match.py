@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from byoc.backend import EachOp, Reject, Rule
+from byoc.placement.adaptation import Adaptation, Form, needs_conversion
 from byoc.placement.devices import device_constraints
+from byoc.placement.rewrites import Rewritten, possible_rewrites
 from byoc.placement.targets import Candidate, Reason, TargetSet, ops_of
+from core_ir.channels_last import is_channels_last
 from core_ir.errors import PluginError
-from core_ir.graph import EXECUTOR_OPS, IF, WHILE, Function, Node
+from core_ir.graph import EXECUTOR_OPS, Function, Node
 from core_ir.pattern import Match, matches
 from json_runtime.plugin.errors import blaming
 
@@ -21,6 +24,9 @@ class Claim:
     target: str
     rule: Rule | EachOp
     match: Match
+    """Of the nodes as they were offered."""
+    rewrite: str | None = None
+    """The name of the backend's rewrite that gave them, if one did."""
 
 
 class RuleMatcher:
@@ -32,76 +38,134 @@ class RuleMatcher:
     ) -> None:
         self.function = function
         self.claims: dict[Node, Claim] = {}
-        """By each node of the match."""
+        """By each of the function's nodes that the match stands for."""
         self.declined: dict[Node, dict[str, Reason]] = {}
         """The reason of each target that was asked about a node and did not take it."""
+        self.adaptation = Adaptation(function)
+        self.adapted: dict[Node, Claim] = {}
+        """The claims that hold only once `adaptation` is applied, by each node of the match."""
         self._target_set = target_set
         self._constraints = device_constraints(function)
-        bodies = [b for node in function.all_nodes if node.op in (IF, WHILE) for b in node.bodies]
-        self._homes = {node: home for home in (function, *bodies) for node in home.nodes}
         # A pinned node goes first, before anyone takes a neighbour that its match needs.
         for candidate in tier if target_set.pins else ():
             self._ask(candidate, pinned_only=True)
         pinned = dict(self.claims)
         for candidate in tier:
             pinned = {n: claim for n, claim in pinned.items() if claim.target != candidate.name}
-            for node, claim in pinned.items():
-                reason = Reason("not offered", f"pinned to {claim.target}")
+            reasons = {n: Reason("not offered", f"pinned to {c.target}") for n, c in pinned.items()}
+            for node, reason in (reasons | self._ask(candidate, pinned_only=False)).items():
                 self.declined.setdefault(node, {})[candidate.name] = reason
-            self._explain(candidate, self._ask(candidate, pinned_only=False))
 
     def free_nodes(self) -> list[Node]:
-        return [node for node in self.function.all_nodes if self._is_free(node)]
-
-    def _is_free(self, node: Node) -> bool:
-        return is_unplaced(node) and node not in self.claims
+        return [n for n in self.function.all_nodes if is_unplaced(n) and n not in self.claims]
 
     def _ask(self, candidate: Candidate, pinned_only: bool) -> dict[Node, Reason]:
-        """Record the candidate's claims, and return what its checks said of other nodes."""
+        """Record the candidate's claims, and return why it leaves each other free node.
+
+        It is offered the forms that it asks for, and again without those that it did not take.
+        """
+        free, adaptation = dict.fromkeys(self.free_nodes()), self.adaptation
+        tried = possible_rewrites(candidate, adaptation.functions, free, adaptation.constant_names)
+        failures = {each: each.refusal for each in tried if not each.nodes}
+        withdrawn: dict[Node, Reason] = {}
+        while True:
+            rewrites = (each for each in tried if each not in failures)
+            forms = adaptation.offer(free, rewrites, candidate.backend.channels_last, withdrawn)
+            claims, reasons = self._match(candidate, forms, pinned_only)
+            left = {node: (forms[node], why) for node, why in reasons.items()}
+            failed = {
+                form.rewritten: f"as for its {node.op}: {why}"
+                for node, (form, why) in left.items()
+                if form.rewritten and node.origins
+            }
+            unconverted = {
+                form.channels_first: why
+                for node, (form, why) in left.items()
+                if needs_conversion(form.channels_first) and node is not form.channels_first
+                if not pinned_only or self._target_set.pins_on(node)
+            }
+            if failed:
+                failures |= failed
+            elif unconverted:
+                withdrawn |= unconverted
+            else:
+                break
+        self._record(claims, forms)
+        said = withdrawn | {form.channels_first: why for form, why in left.values()}
+        return _with_failures({n: said[n] for n in free if n not in self.claims}, failures)
+
+    def _match(
+        self, candidate: Candidate, forms: Mapping[Node, Form], pinned_only: bool
+    ) -> tuple[dict[Node, Claim], dict[Node, Reason]]:
+        """Find the candidate's claim on each node that it is offered, or else its reason."""
+        objections = {node: self._objection(node, form, candidate) for node, form in forms.items()}
+        allowed = {node: form for node, form in forms.items() if not objections[node]}
+        claims: dict[Node, Claim] = {}
         refusals: dict[Node, Reason] = {}
-        for claim in sorted(self._possible(candidate), key=lambda claim: -len(claim.match.nodes)):
+        for claim in sorted(_possible(candidate, allowed), key=lambda c: -len(c.match.nodes)):
             nodes = claim.match.nodes
-            if not all(map(self._is_free, nodes)):
+            if not claims.keys().isdisjoint(nodes):
                 continue
             if pinned_only and not any(map(self._target_set.pins_on, nodes)):
                 continue
             if (reason := _refusal(claim)) is None:
-                self.claims.update(dict.fromkeys(nodes, claim))
-            else:
+                claims.update(dict.fromkeys(nodes, claim))
+            elif reason is not _NO_RULE or nodes[0] not in refusals:  # a plain no says least
                 refusals.update(dict.fromkeys(nodes, reason))
-        return refusals
-
-    def _possible(self, candidate: Candidate) -> Iterator[Claim]:
-        """Every match among the nodes that the candidate may have, by rule and then by position."""
-        allowed = {node: None for node in self.free_nodes() if not self._objection(node, candidate)}
-        for rule in candidate.rules:
-            for root in allowed:
-                if isinstance(rule, EachOp):
-                    yield Claim(candidate.name, rule, Match((root,)))
-                    continue
-                for match in matches(rule.pattern, self._homes[root], root):
-                    if all(node in allowed for node in match.nodes):
-                        yield Claim(candidate.name, rule, match)
-
-    def _objection(self, node: Node, candidate: Candidate) -> Reason | None:
-        """Why the candidate is not even asked about this node, if it is not."""
-        text = self._target_set.objection(node, candidate, self._constraints.get(node))
-        return Reason("not offered", text) if text else None
-
-    def _explain(self, candidate: Candidate, refusals: dict[Node, Reason]) -> None:
-        """Record why the candidate left each node that is still free."""
         no_match = {
             op: Reason("no match", f"the rule {rule.name!r} has this op, but does not match here")
             for rule in reversed(candidate.rules)
             if isinstance(rule, Rule)
             for op in ops_of(rule.pattern)
         }
-        for node in self.free_nodes():
-            self.declined.setdefault(node, {})[candidate.name] = (
-                self._objection(node, candidate)
-                or refusals.get(node)
-                or no_match.get(node.op, _NO_RULE)
-            )
+        return claims, {
+            node: objections[node] or refusals.get(node) or no_match.get(node.op, _NO_RULE)
+            for node in forms
+            if node not in claims
+        }
+
+    def _objection(self, node: Node, form: Form, candidate: Candidate) -> Reason | None:
+        """Why the candidate is not even asked about this node, if it is not."""
+        if is_channels_last(node) and not candidate.backend.channels_last:
+            return Reason("not offered", "it is channels last, and the target is not")
+        constraint = self._constraints.get(form.sources[-1])
+        text = self._target_set.objection(node, candidate, constraint)
+        return Reason("not offered", text) if text else None
+
+    def _record(self, claims: Mapping[Node, Claim], forms: Mapping[Node, Form]) -> None:
+        for node, claim in claims.items():
+            form = forms[node]
+            self.adaptation.take(node, form)
+            if form.rewritten and not node.origins:  # it only rearranges, and may yet cancel
+                continue
+            claim = replace(claim, rewrite=form.rewritten.rewrite.name) if form.rewritten else claim
+            self.claims |= dict.fromkeys(form.sources, claim)
+            if node not in form.sources:
+                self.adapted |= dict.fromkeys(claim.match.nodes, claim)
+
+
+def _possible(candidate: Candidate, allowed: Mapping[Node, Form]) -> Iterator[Claim]:
+    """Every match among the nodes that the candidate may have, by rule and then by position."""
+    for rule in candidate.rules:
+        for root, form in allowed.items():
+            if isinstance(rule, EachOp):
+                yield Claim(candidate.name, rule, Match((root,)))
+                continue
+            for match in matches(rule.pattern, form.function, root):
+                if all(node in allowed for node in match.nodes):
+                    yield Claim(candidate.name, rule, match)
+
+
+def _with_failures(
+    reasons: dict[Node, Reason], failures: Mapping[Rewritten, str | None]
+) -> dict[Node, Reason]:
+    """Add to each node's reason why the rewrites of it do not hold."""
+    for rewritten, failure in failures.items():
+        for node in filter(reasons.__contains__, rewritten.replaced):
+            note = f"; with the rewrite {rewritten.rewrite.name!r}, {failure}"
+            if not reasons[node].text.endswith(note):
+                reasons[node] = replace(reasons[node], text=reasons[node].text + note)
+    return reasons
 
 
 def is_unplaced(node: Node) -> bool:

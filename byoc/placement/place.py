@@ -1,15 +1,15 @@
 """Giving every node a target, and turning what rules matched into fused nodes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from byoc.backend import Rule
+from byoc.passes.layout import cancel_transpositions
 from byoc.placement.composites import offer_whole_then_in_parts
-from byoc.placement.match import RuleMatcher, is_unplaced
+from byoc.placement.match import Claim, RuleMatcher, is_unplaced
 from byoc.placement.outline import extract
-from byoc.placement.remarks import Declined as Declined
-from byoc.placement.remarks import FellBack, Remark
+from byoc.placement.remarks import Declined, FellBack, Remark
 from byoc.placement.targets import Candidate, TargetSet
 from byoc.support.wording import and_more
 from core_ir.errors import OptionError, UnsupportedError
@@ -29,15 +29,34 @@ def place(
     for tier in target_set.tiers:
         if not any(map(is_unplaced, module.main.all_nodes)):
             break
-        module, matcher = offer_whole_then_in_parts(module, tier, target_set)
-        declined += _declined(matcher)
+        module, taken = _place_on(tier, module, target_set, declined)
         if tier[0] is target_set.fallback:
-            fell_back = [FellBack(node) for node in matcher.claims if not target_set.pins_on(node)]
-        _require_pins(matcher, tier, target_set)
-        module = map_functions(module, partial(_with_claims, matcher))
+            fell_back = [FellBack(node) for node in taken if not target_set.pins_on(node)]
     _require_all_placed(module.main, declined, target_set)
     on_remarks([*_not_taken_later(declined, module.main), *fell_back])
     return module
+
+
+def _place_on(
+    tier: tuple[Candidate, ...], module: IRModule, target_set: TargetSet, declined: list[Declined]
+) -> tuple[IRModule, list[Node]]:
+    """Place what a tier takes, list those nodes, and add the tier's reasons to `declined`.
+
+    What it takes rewritten or channels last is placed first. The transpositions and reshapes that
+    this adds then cancel where they can, and are offered with the rest.
+    """
+    taken: list[Node] = []
+    module, matcher = offer_whole_then_in_parts(module, tier, target_set)
+    while matcher.adapted:
+        placed = [n for n, claim in matcher.claims.items() if claim.match.root in matcher.adapted]
+        taken += placed
+        declined += _declined(matcher, placed)
+        module = matcher.adaptation.applied(module, set(matcher.free_nodes()))
+        module = map_functions(module, partial(_with_claims, matcher.adapted))
+        module, matcher = offer_whole_then_in_parts(cancel_transpositions(module), tier, target_set)
+    declined += _declined(matcher, matcher.declined)
+    _require_pins(matcher, tier, target_set)
+    return map_functions(module, partial(_with_claims, matcher.claims)), [*taken, *matcher.claims]
 
 
 def leaves(node: Node) -> tuple[Node, ...]:
@@ -45,8 +64,9 @@ def leaves(node: Node) -> tuple[Node, ...]:
     return node.bodies[0].nodes if node.op == FUSED else (node,)
 
 
-def _declined(matcher: RuleMatcher) -> Iterator[Declined]:
-    for node, reasons in matcher.declined.items():
+def _declined(matcher: RuleMatcher, nodes: Iterable[Node]) -> Iterator[Declined]:
+    for node in nodes:
+        reasons = matcher.declined.get(node, {})
         yield from (Declined(node, target, reason) for target, reason in reasons.items())
 
 
@@ -58,10 +78,10 @@ def _not_taken_later(declined: list[Declined], main: Function) -> list[Declined]
     return [d for d in declined if (d.node.op, d.node.origins, d.target) not in placed]
 
 
-def _with_claims(matcher: RuleMatcher, function: Function) -> Function:
+def _with_claims(claims: Mapping[Node, Claim], function: Function) -> Function:
     nodes = []
     for node in function.nodes:
-        if (claim := matcher.claims.get(node)) is None:
+        if (claim := claims.get(node)) is None:
             nodes.append(node)
         elif node is claim.match.root:
             placed = _fused(claim.rule, claim.match) if isinstance(claim.rule, Rule) else node

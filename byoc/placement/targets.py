@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from byoc import registry
-from byoc.backend import Backend, EachOp, Rule
+from byoc.backend import Backend, EachOp, Rewrite, Rule
 from byoc.placement.devices import DeviceConstraint
 from byoc.support.arguments import DEFAULT_HOST
 from byoc.target import Target
@@ -17,6 +17,7 @@ from core_ir.pattern import Either, Omitted, OpPattern, Pattern, ValuePattern
 from json_runtime.plugin.errors import blaming
 from json_runtime.plugin.options import fill
 
+T = TypeVar("T")
 Exclusions: TypeAlias = dict[tuple[str, tuple[Origin, ...]], str]
 """Why a target is not offered the nodes with these origins: it rejected or failed on them."""
 
@@ -40,6 +41,7 @@ class Candidate:
     target: Target
     backend: Backend
     rules: tuple[Rule | EachOp, ...]
+    rewrites: tuple[Rewrite, ...]
 
     @property
     def name(self) -> str:
@@ -204,7 +206,7 @@ def _usable_fallback(fallback: Target | str | None) -> tuple[list[Target], str]:
 
 def _instantiate(targets: list[Target]) -> Iterator[Candidate]:
     """Make the backends. One with several roles is made once, with the options given in any."""
-    made: dict[str, tuple[Backend, tuple[Rule | EachOp, ...]]] = {}
+    made: dict[str, Candidate] = {}
     for target in targets:
         if target.name not in made:
             kind = registry.backend_class(target.name)
@@ -216,18 +218,20 @@ def _instantiate(targets: list[Target]) -> Iterator[Candidate]:
                 if any(other != options for other in others):
                     raise OptionError(f"the backend {target.name!r} is given two sets of options")
                 backend = kind(options)
-                made[target.name] = backend, _checked_rules(backend)
-        yield Candidate(target, *made[target.name])
+                rules = _checked("rule", backend.rules(), (Rule, EachOp))
+                rewrites = _checked("rewrite", backend.rewrites(), (Rewrite,))
+                made[target.name] = Candidate(target, backend, rules, rewrites)
+        yield replace(made[target.name], target=target)
 
 
-def _checked_rules(backend: Backend) -> tuple[Rule | EachOp, ...]:
-    rules = tuple(backend.rules())
-    for rule in rules:
-        if not isinstance(rule, Rule | EachOp):
-            raise PluginError(f"rules() gave {rule!r}, which is not a Rule")
-        if isinstance(rule, Rule) and not ops_of(rule.pattern):
-            raise PluginError(f"the pattern of the rule {rule.name!r} has no op")
-    return rules
+def _checked(kind: str, given: Iterable[T], classes: tuple[type, ...]) -> tuple[T, ...]:
+    """Check what a backend's `rules()` or `rewrites()` gave."""
+    for each in (listed := tuple(given)):
+        if not isinstance(each, classes):
+            raise PluginError(f"{kind}s() gave {each!r}, which is not a {kind.title()}")
+        if isinstance(each, Rule | Rewrite) and not ops_of(each.pattern):
+            raise PluginError(f"the pattern of the {kind} {each.name!r} has no op")
+    return listed
 
 
 def ops_of(pattern: Pattern) -> set[str]:

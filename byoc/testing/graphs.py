@@ -12,6 +12,7 @@ from byoc.testing.op_draft import Constraints, OpDraft
 from byoc.testing.operands import fill_in
 from byoc.testing.recipe import DTYPE, EITHER, REPEATED, NoCaseError, Recipe, ValueRange
 from core_ir.builder import Builder
+from core_ir.channels_last import CHANNELS_LAST, IMAGE_OPERANDS
 from core_ir.graph import MAIN, Constant, Function, Origin, Value
 from core_ir.op import all_ops, find_op
 from core_ir.pattern import (
@@ -192,6 +193,8 @@ class _MatchDrawer:
         if pattern.op not in all_ops():
             raise NoCaseError
         draft = OpDraft(pattern, label, wanted, self._recipe, self.draw)
+        if pattern.op in IMAGE_OPERANDS:  # a file has no other form, and placement converts it
+            draft.attrs[CHANNELS_LAST] = False
         fill_in(draft)
         inputs = draft.inputs
         can_swap = pattern.op in COMMUTATIVE and len(inputs) == 2

@@ -38,7 +38,7 @@ from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.nests import contiguous_run, memory_order, scalar_nest, tile_start
 from byoc.lowering.emit.region import KernelList
-from byoc.lowering.emit.storage import BufferLayout, row_major
+from byoc.lowering.emit.storage import BufferLayout
 from core_ir.compute import compute
 from core_ir.dim import (
     Dim,
@@ -144,8 +144,8 @@ class _Schedule:
         self.edges, storage = padded_edges(layer.image), kernels.storage
         self.image, self.image_offset = storage.locate(layer.image.tensor, layer.image.index)
         # A result of the region is written where it belongs, to spare the memory of a copy.
-        is_result = group.root in storage.results
-        output = storage.place(group.root, row_major(group.root)) if is_result else None
+        root, is_result = group.root, group.root in storage.results
+        output = storage.place(root, storage.result_order(root)) if is_result else None
         self.epilogue = Epilogue(kernels, group, layer.source, channel, output)
 
     def lanes(self, core: InstructionSet) -> int:

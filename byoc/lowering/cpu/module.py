@@ -83,7 +83,7 @@ def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
     elif group.before:
         lower_attention(kernels, group)
     elif group.accumulation is None:
-        lower_rows(kernels, group)
+        lower_rows(kernels, group, group.wanted_order)
     elif kernels.machine.instruction_sets and (layer := as_byte_layer(group.accumulation)):
         lower_byte_layer(kernels, group, layer)
     elif kernels.machine.saves_memory or (parts := as_product(group.accumulation)) is None:

@@ -7,17 +7,24 @@ from typing import Generic, TypeVar
 
 from byoc.generated import Argument, KernelCall, NamedConstant, Result
 from byoc.lowering.analysis.fusion import FusionGroup, fuse
-from byoc.lowering.analysis.tensor_graph import Rewrite, TensorGraph, is_view, tensor_graph
+from byoc.lowering.analysis.tensor_graph import (
+    Rewrite,
+    TensorGraph,
+    is_view,
+    permutation,
+    tensor_graph,
+)
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import IterationSpace, natural_order
-from byoc.lowering.emit.storage import BufferLayout, Storage, row_major
+from byoc.lowering.emit.storage import BufferLayout, Order, Storage, row_major
 from byoc.support.progress import track
-from core_ir.compute import Joined, Placeholder, Procedure, Reshaped, Tensor
+from core_ir.compute import Computed, Joined, Placeholder, Procedure, Reshaped, Tensor
 from core_ir.dim import Dim, bounds
 from core_ir.expr import Expr
 from core_ir.graph import Function, Origin
 from core_ir.loops.analysis import sizes_in
 from core_ir.loops.ir import Kernel
+from core_ir.shapes import reshape_groups
 from core_ir.traversal import post_order
 from core_ir.types import Array, Shape
 
@@ -107,9 +114,15 @@ def schedule_region(
     bases = [result.source if isinstance(result, Reshaped) else result for result in graph.results]
     computed = {base: n for n, base in enumerate(bases) if not isinstance(base, Placeholder)}
     kernels = KernelList(Storage(graph.params, computed), machine)
-    for group in track(make_groups(list(computed)), "Scheduling kernels"):
-        kernels.origins = _origins(graph, group)
-        lower_group(kernels, group)
+    groups = make_groups(list(computed))
+    transposed = _fuse_transposed_results(kernels.storage, groups)
+    for group in track(groups, "Scheduling kernels"):
+        root, kernels.origins = group.root, _origins(graph, group)
+        written = kernels.storage.find(transposed[root]) if root in transposed else None
+        if written and isinstance(written.argument, Result):
+            kernels.storage.record(root, BufferLayout(written.argument, root.type, row_major(root)))
+        else:
+            lower_group(kernels, group)
     for position, base in enumerate(bases):
         layout = kernels.storage.find(base)
         if layout is None or layout.argument != Result(position):
@@ -122,6 +135,39 @@ def schedule_region(
     names = [a.name for step in steps for a in step.arguments if isinstance(a, NamedConstant)]
     constants = {name: kernels.storage.constants[name] for name in names}
     return LoweredRegion(steps, constants, graph.baked | kernels.storage.baked)
+
+
+def _fuse_transposed_results(
+    storage: Storage, groups: Sequence[FusionGroup]
+) -> dict[Tensor, Tensor]:
+    """Have each group whose root, transposed, is a result write that result itself.
+    Returns the root of each such group, by the result."""
+    group_of = {group.root: group for group in groups if isinstance(group.root, Computed)}
+    roots: dict[Tensor, Tensor] = {}
+    for view in list(storage.results):
+        if found := _transposed_source(view):
+            source, order = found
+            if source in group_of and source not in storage.results:
+                storage.share_result(view, source, order)
+                group_of[source].wanted_order, roots[view] = order, source
+    return roots
+
+
+def _transposed_source(view: Tensor) -> tuple[Tensor, Order] | None:
+    """If `view` transposes a tensor, give that and the order of its axes that the view has.
+    It looks through a reshape that only merges axes, as a convolution's does its groups."""
+    if (order := permutation(view)) is None or view.type.size != view.sources[0].type.size:
+        return None
+    (source,) = view.sources
+    if not isinstance(source, Reshaped):
+        return source, order
+    merged: dict[int, range] = {}
+    for before, after in reshape_groups(source.source.shape, source.shape):
+        axes = sorted(range(source.rank)[after], key=lambda axis: source.shape[axis] == 1)
+        if not axes or any(source.shape[axis] != 1 for axis in axes[1:]):
+            return None
+        merged[axes[0]] = range(source.source.rank)[before]
+    return source.source, tuple(inner for axis in order for inner in merged.get(axis, ()))
 
 
 def _origins(graph: TensorGraph, group: FusionGroup) -> tuple[Origin, ...]:

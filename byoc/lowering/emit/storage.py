@@ -56,7 +56,9 @@ class Storage:
     """The layout of each tensor that is in memory so far, and the constants that those need."""
 
     def __init__(self, params: tuple[Tensor, ...], results: Mapping[Tensor, int]) -> None:
-        self.results = results
+        self.results = dict(results)
+        """The tensors whose place is a result of the region, each with its position."""
+        self._result_orders: dict[Tensor, Order] = {}
         self.constants: dict[str, Array] = {}
         self.baked: set[str] = set()
         self.precomputed: list[Precomputed] = []
@@ -80,11 +82,22 @@ class Storage:
 
     def place(self, tensor: Tensor, order: Order) -> BufferLayout:
         """Find memory for a kernel's root: the region's own result, if the order suits it."""
-        varying = [axis for axis in order if tensor.shape[axis] != 1]
+
+        def varying(axes: Order) -> list[int]:
+            return [axis for axis in axes if tensor.shape[axis] != 1]
+
         argument: Argument = Temporary(tensor.type.nbytes)
-        if tensor in self.results and varying == sorted(varying):
+        if tensor in self.results and varying(order) == varying(self.result_order(tensor)):
             argument = Result(self.results[tensor])
         return BufferLayout(argument, tensor.type, order)
+
+    def result_order(self, tensor: Tensor) -> Order:
+        """The order in which one of `results` must lie to be that result."""
+        return self._result_orders.get(tensor, row_major(tensor))
+
+    def share_result(self, view: Tensor, source: Tensor, order: Order) -> None:
+        """Let `source`, in this order, be written in place of the result that transposes it."""
+        self.results[source], self._result_orders[source] = self.results[view], order
 
     def record(self, tensor: Tensor, layout: BufferLayout) -> None:
         """From now on, read `tensor` from memory."""

@@ -40,6 +40,7 @@ from byoc.tools.explain.page import write_page
 from byoc.tools.explain.reasons import RegionSplit, nearest_misses, splits_of
 from byoc.tools.explain.suggestions import Suggestion, suggestions_for
 from byoc.tools.explain.times import ProfileSource, SavedProfile, Times
+from byoc.tools.explain.transpositions import Transposition, transpositions_of
 from core_ir.dim import Symbol, symbols
 from core_ir.errors import OptionError
 from core_ir.graph import Node
@@ -108,6 +109,7 @@ def explanation_of(
         rejected=by_reason(rejections_of(partitioned.remarks)),
         near_misses=by_reason(dict.fromkeys(_near_misses(steps))),
         splits=[split for split, _ in splits_of(graph)],
+        transpositions=list(transpositions_of(graph)),
         suggestions=suggestions_for(build, module, graph) if suggest else [],
         warnings=warnings_of(partitioned, target_set),
         inputs=[tensor_info(graph, value) for value in graph.function.params],
@@ -226,6 +228,7 @@ class Explanation:
     rejected: list[RejectionGroup]
     near_misses: list[RejectionGroup]
     splits: list[RegionSplit]
+    transpositions: list[Transposition]
     suggestions: list[Suggestion]
     warnings: list[str]
     inputs: list[TensorInfo]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from byoc.placement.partition import Partitioned
-from byoc.placement.place import Declined
+from byoc.placement.remarks import Cut, Declined
 from byoc.placement.targets import Reason
 from core_ir.cost import at_sizes, operation_count
 from core_ir.dim import Symbol
@@ -51,6 +51,7 @@ class PlacedGraph:
     def __init__(self, partitioned: Partitioned, sizes: Mapping[Symbol, int]) -> None:
         self.module, self.sizes = partitioned.module, sizes
         self.declined = [r for r in partitioned.remarks if isinstance(r, Declined)]
+        self.cuts = {r.region: r.reason for r in partitioned.remarks if isinstance(r, Cut)}
         self.locations: dict[Node, Location] = {}
         self._aliases: dict[Value, Value] = {}
         main = self.module.main

@@ -128,7 +128,9 @@ def _obstacle(graph: PlacedGraph, first: list[Node], second: list[Node]) -> tupl
         return reason, awaited
     if gap:
         return "the regions between them depend on the first, and the second on those", []
-    return "its backend limits a region, or the debug executor gives each op one", []
+    if cut := graph.cuts.get(str(graph.locations[first[0]].region)):
+        return cut, []
+    return "the debug executor gives each of the host's ops a region", []
 
 
 def _ops_by_target(nodes: list[Node]) -> str:

@@ -169,3 +169,12 @@ def test_transposing_by_tiles(host, dtype, shape, perm):
     artifact = g.check(g.add("Add", x, g.input(x.shape[-1], dtype=dtype)), host=host)
     if dtype != "float64":  # some levels hold too few of those for a tile
         assert re.search(r"shufflevector .* <i32 0, i32 \d+", llvm_text(artifact))
+
+
+@pytest.mark.parametrize("group", [1, 2, 16])
+def test_a_convolution_writes_the_result_that_transposes_it(group):
+    g = Graph()
+    x = g.add("Transpose", g.input(2, 5, 6, 16), perm=(0, 3, 1, 2))
+    y = g.add("Transpose", g.conv(x, 16, (1, 1), group=group), perm=(0, 2, 3, 1))
+    assert kernels(g, y) == ["Conv Transpose"]
+    g.check(y)

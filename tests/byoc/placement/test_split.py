@@ -88,7 +88,10 @@ def test_a_backends_own_cuts_come_first_and_its_pieces_are_still_checked():
     npu = holding(1, 3, split_region=before_each_cos)
     text = chain("Cos", "Sin", "Cos", "Sin", "Sin", "Sin")
     assert lengths(assert_right(text, npu, X)) == [("npu", 2), ("npu", 3), ("npu", 1)]
-    assert len(explain(text, npu).splits) == 2
+    assert [split.reason for split in explain(text, npu).splits] == [
+        "split_region cuts here",
+        "check_region rejects a larger one: it has 4 layers",
+    ]
 
 
 @pytest.mark.parametrize("cuts", [[1], None, [[]]])
