@@ -6,6 +6,7 @@ copied for each reader, and goes with the last.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,16 +16,25 @@ from byoc.passes.canonicalise import scalar_of
 from byoc.passes.fold import fold_constants
 from core_ir.dim import Dim, product, proves_at_most
 from core_ir.evaluate import evaluate_op
-from core_ir.graph import Constant, Function, IRModule, Node, Value
+from core_ir.graph import Attrs, Constant, Function, IRModule, Node, Value
+from core_ir.ops._requantisation import ACTIVATIONS, LARGEST_STEP
 from core_ir.ops.quantisation import BYTES, ONNX, limits
-from core_ir.ops.quantised import QUANTISED_OPS
-from core_ir.pattern import Match, Pattern, const, either, maybe, op, optional, value
-from core_ir.rewrite import Site, map_functions, on, rewrite
+from core_ir.ops.quantised import LONGEST_MEAN, QUANTISED_OPS, ROUNDING_OPS
+from core_ir.pattern import (
+    Match,
+    Pattern,
+    const,
+    either,
+    is_self_contained,
+    maybe,
+    op,
+    optional,
+    value,
+)
+from core_ir.rewrite import Site, map_functions, on, rewired, rewrite, without_dead_nodes
 from core_ir.types import Array, DType
 
 _REARRANGEMENTS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_GLOBAL_POOLS = ("GlobalAveragePool", "GlobalMaxPool")
-_LARGEST_STEP = 255
 _SUM_LIMIT = 2**31 - 1
 
 
@@ -34,7 +44,8 @@ def group_quantised(module: IRModule) -> IRModule:
     if not any(node.op == "DequantizeLinear" for f in functions for node in f.nodes):
         return module
     module = fold_constants(rewrite(module, _rearrange_integers, _cancel))
-    return fold_constants(rewrite(module, _product, _add, _unary))
+    module = fold_constants(rewrite(module, _product, _unweighted))
+    return map_functions(module, _with_own_dequantisations)
 
 
 def set_rounding(module: IRModule, rounding: str) -> IRModule:
@@ -42,7 +53,7 @@ def set_rounding(module: IRModule, rounding: str) -> IRModule:
     assert rounding != ONNX
 
     def rounded(node: Node) -> Node:
-        rounds = node.op == "QuantizeLinear" or node.op in QUANTISED_OPS
+        rounds = node.op in ROUNDING_OPS
         return replace(node, attrs={**node.attrs, "rounding": rounding}) if rounds else node
 
     def visit(function: Function) -> Function:
@@ -121,48 +132,100 @@ def _are_activations(*sides: _Quantised) -> bool:
     return dtype in BYTES and all(s.scale.size == 1 and s.integers.dtype == dtype for s in sides)
 
 
-def _common_attrs(site: Site, match: Match, **inputs: _Quantised | None) -> dict[str, Any] | None:
-    """The scales, zero points and bounds of a group, if it has such."""
-    sides = {
-        name: side for name, side in (inputs | {"y": _Quantised.of(match.root)}).items() if side
-    }
-    if len(sides) <= len(inputs) or not _are_activations(*sides.values()):
+def _result_attrs(match: Match, *inputs: _Quantised) -> dict[str, Any] | None:
+    """The scale, zero point and bounds of a group's result, if it and the inputs make a group."""
+    y = _Quantised.of(match.root)
+    if y is None or not _are_activations(y, *inputs):
         return None
     low = 0.0 if "relu" in match else scalar_of(match["low"]) if "low" in match else -np.inf
     high = scalar_of(match["high"]) if "high" in match else np.inf
     if low is None or high is None or not low <= high:
         return None
     # Quantising keeps the order of numbers, so bounds can be applied after it.
-    y = sides["y"]
     reals = np.array([low, high], np.float32)
     (bounds,) = evaluate_op(y.node.op, [reals, y.scale, y.zero], y.node.attrs)
-    site.replaced = (*(sides[name].node for name in inputs), *match.nodes)
-    attrs = {key: a for name, side in sides.items() for key, a in side.attrs(name).items()}
-    return attrs | dict(zip(("low", "high"), bounds.tolist(), strict=True))
+    return y.attrs("y") | dict(zip(("low", "high"), bounds.tolist(), strict=True))
 
 
-@on(_quantising(op("Add", value("a"), value("b"))))
-def _add(site: Site, match: Match) -> Value | None:
-    a, b = _Quantised.behind(site, match["a"]), _Quantised.behind(site, match["b"])
-    attrs = _common_attrs(site, match, a=a, b=b)
-    return site.add("QAdd", a.integers, b.integers, **attrs) if a and b and attrs else None
-
-
-_UNARY = ("AveragePool", "MaxPool", "Softmax", *_GLOBAL_POOLS)
-
-
-@on(_quantising(either(*(op(name, value("x"), name="core") for name in _UNARY))))
-def _unary(site: Site, match: Match) -> Value | None:
-    core, x = match.named_nodes["core"], _Quantised.behind(site, match["x"])
-    if x is None or (attrs := _common_attrs(site, match, x=x)) is None:
+@on(_quantising(value("real")))
+def _unweighted(site: Site, match: Match) -> Value | None:
+    """Fuse an op all of whose operands are dequantised activations, or fuse no op at all."""
+    real, graph = match["real"], site.graph
+    if (core := graph.producers.get(real)) is None:
         return None
-    if core.op in _GLOBAL_POOLS:
-        kernel = x.integers.shape[2:]
-        if not kernel or not all(isinstance(size, int) and size > 0 for size in kernel):
-            return None
+    is_direct = core.op == "DequantizeLinear"
+    if not is_direct and (len(graph.readers[real]) > 1 or real in graph.results):
+        return None
+    if (form := ("QIdentity", {}) if is_direct else _quantised_form(core, real)) is None:
+        return None
+    (name, own), reals = form, (real,) if is_direct else core.operands
+    inputs = [x for operand in reals if (x := _Quantised.behind(site, operand))]
+    if len(inputs) < len(reals) or (attrs := _result_attrs(match, *inputs)) is None:
+        return None
+    if name == "QConcat":
+        attrs["x_scales"] = tuple(x.scale.item() for x in inputs)
+        attrs["x_zeros"] = tuple(x.zero.item() for x in inputs)
+    for side, x in zip(ACTIVATIONS[name], inputs, strict=False):
+        attrs |= x.attrs(side)
+    site.replaced = tuple(dict.fromkeys((*(x.node for x in inputs), core, *match.nodes)))
+    return site.add(name, *(x.integers for x in inputs), **attrs, **own)
+
+
+def _quantised_form(core: Node, result: Value) -> tuple[str, Attrs] | None:
+    """The quantised op for one result of a float op without weights, and its own attributes."""
+    name, attrs = f"Q{core.op.removeprefix('Global')}", core.attrs
+    if core.op == "Split":
+        position = core.outputs.index(result)
+        start, end = (sum(attrs["split"][:count]) for count in (position, position + 1))
+        return "QSlice", {
+            "axes": (attrs["axis"],),
+            "starts": (start,),
+            "ends": (end,),
+            "steps": (1,),
+        }
+    if name not in QUANTISED_OPS or core.op in ("Conv", "MatMul") or core.outputs[1:]:
+        return None
+    shape = core.operands[0].shape
+    if core.op.startswith("Global"):
+        kernel = shape[2:]
         ones, none = (1,) * len(kernel), (0, 0) * len(kernel)
-        attrs |= {"kernel_shape": kernel, "strides": ones, "dilations": ones, "pads": none}
-    return site.add(f"Q{core.op.removeprefix('Global')}", x.integers, **attrs, **core.attrs)
+        attrs = {"kernel_shape": kernel, "strides": ones, "dilations": ones, "pads": none}
+        return (name, attrs) if kernel and _fits_a_sum(kernel) else None
+    if core.op == "ReduceMean" and not _fits_a_sum([shape[axis] for axis in attrs["axes"]]):
+        return None
+    return name, attrs
+
+
+def _fits_a_sum(extents: Sequence[Dim]) -> bool:
+    return isinstance(count := product(extents), int) and 0 < count <= LONGEST_MEAN
+
+
+def _with_own_dequantisations(function: Function) -> Function:
+    """Copy a shared DequantizeLinear for each op that is quantised in all but name.
+
+    A match must hold every reader of its inner values, so a backend's pattern needs its own.
+    """
+
+    def is_quantised(real: Value) -> bool:
+        match function.readers.get(real, ()):
+            case [reader] if reader.op in ("Relu", "Clip"):
+                return all(
+                    r.op == "QuantizeLinear" for r in function.readers.get(reader.output, ())
+                )
+            case [reader]:
+                return bool(reader.op == "QuantizeLinear")
+        return False
+
+    nodes = []
+    for node in function.nodes:
+        reals = dict.fromkeys(x for x in node.operands if not isinstance(x, Constant))
+        sources = [s for x in reals if (s := function.producers.get(x))]
+        is_unit = [s.op for s in sources] == ["DequantizeLinear"] * len(reals)
+        is_unit = is_unit and any(map(is_quantised, node.outputs))
+        shared = [s for s in sources if is_unit and not is_self_contained([s, node], function)]
+        copies = {source.output: replace(source.output) for source in shared}
+        nodes += [rewired(each, copies) for each in (*shared, node)]
+    return without_dead_nodes(replace(function, nodes=tuple(nodes)))
 
 
 _FACTORS = value("x"), value("w")
@@ -183,11 +246,12 @@ def _product(site: Site, match: Match) -> Value | None:
     weights, is_transposed = w.integers, core.attrs.get("transB", False)
     axis = 0 if core.op == "Conv" or is_transposed else weights.rank - 1
     depth = product(weights.shape[1:]) if axis == 0 else weights.shape[-2]
-    room = _SUM_LIMIT - depth * _LARGEST_STEP * _largest_step(w)
-    attrs = _common_attrs(site, match, x=x)
+    room = _SUM_LIMIT - depth * LARGEST_STEP * _largest_step(w)
+    attrs = _result_attrs(match, x)
     if attrs is None or not w.is_uniform_but_along(axis) or not proves_at_most(0, room):
         return None
-    site.replaced = (w.node, *site.replaced)
+    attrs |= x.attrs("x")
+    site.replaced = (w.node, x.node, *match.nodes)
     bias = None
     if "bias" in match or "addend" in match:
         real = _by_channel(match, core)

@@ -9,7 +9,9 @@ from byoc.passes.fold import fold_constants
 from byoc.placement.match import RuleMatcher
 from byoc.placement.targets import Candidate, Reason, TargetSet, ops_of
 from core_ir.graph import Function, IRModule, Node, Origin, Value
+from core_ir.ops.quantised import INDIVISIBLE_OPS, QUANTISED_OPS
 from core_ir.rewrite import is_composite, map_functions, parts_of, without_dead_nodes
+from core_ir.spelling import in_onnx_ops
 from core_ir.traversal import post_order
 
 HEAVY_OPS = ("MatMul", "Conv")
@@ -49,12 +51,23 @@ def _offer_in_parts(
 
 
 def _free_composites(matcher: RuleMatcher) -> list[Node]:
-    return [node for node in matcher.free_nodes() if is_composite(node)]
+    return [node for node in matcher.free_nodes() if is_composite(node) or _is_divisible(node)]
+
+
+def _is_divisible(node: Node) -> bool:
+    """Whether it is a quantised group that is offered in parts too, as a composite op is."""
+    is_group = node.op in QUANTISED_OPS and node.op not in INDIVISIBLE_OPS
+    return is_group and "rounding" not in node.attrs
 
 
 def _expanded(module: IRModule, composites: Collection[Node]) -> IRModule:
     """Expand these ops. Parts that read only constants are folded, so a weight stays a weight."""
-    parts = {node: _with_shared_origins(parts_of(node), node.origins) for node in composites}
+    parts = {
+        node: _with_shared_origins(
+            in_onnx_ops(node) if _is_divisible(node) else parts_of(node), node.origins
+        )
+        for node in composites
+    }
 
     def expand(function: Function) -> Function:
         nodes = tuple(part for node in function.nodes for part in parts.get(node, [node]))

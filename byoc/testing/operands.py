@@ -18,6 +18,9 @@ from core_ir.ops.quantisation import BYTES, limits
 from core_ir.ops.quantised import QUANTISED_OPS
 from core_ir.types import DType
 
+_INEXACT_OPS = ("QSigmoid", "QTanh", "QHardSigmoid", "QHardSwish", "QResize")
+_ODD_SCALES = (283 / 2**14 + 2**-27, 1187 / 2**14 + 2**-25)
+"""For their results, which then lie on no half: there a float's last bit would decide the level."""
 _POWERS_OF_TWO = ValueRange(0.25, 0.5)
 _CHOICES: dict[str, Sequence[object]] = {
     "approximate": ("none", "tanh"),
@@ -208,7 +211,7 @@ def _draw_blocks(draft: OpDraft) -> None:
     draft.attr("mode", ("DCR", "CRD"))
 
 
-@fills("Concat")
+@fills("Concat", "QConcat")
 def _draw_concat(draft: OpDraft) -> None:
     shape = draft.lead(WITH_AXES)
     axis = draft.attr("axis", range(len(shape)))
@@ -223,7 +226,7 @@ def _draw_split(draft: OpDraft) -> None:
     draft.attr("split", [(size // 2, size - size // 2), (size - 1, 1), (1, size - 2, 1)])
 
 
-@fills("Slice")
+@fills("Slice", "QSlice")
 def _draw_slice(draft: OpDraft) -> None:
     shape = draft.lead(WITH_AXES)
     sizes = [shape[axis] for axis in draft.attr("axes", _subsets(range(len(shape))))]
@@ -239,7 +242,7 @@ def _draw_slice(draft: OpDraft) -> None:
         draft.attr(name, [column])
 
 
-@fills("Pad")
+@fills("Pad", "QPad")
 def _draw_pad(draft: OpDraft) -> None:
     shape = draft.lead(WITH_AXES)
     none, one = (0,) * len(shape), (1,) * len(shape)
@@ -274,7 +277,7 @@ def _draw_tile(draft: OpDraft) -> None:
     draft.attr("repeats", [(2, *ones[1:]), (*ones[1:], 3), (2,) * len(ones)])
 
 
-@fills("Resize")
+@fills("Resize", "QResize")
 def _draw_resize(draft: OpDraft) -> None:
     height, width = draft.lead([4])[2:]
     draft.require(min(height, width) > 1)
@@ -286,7 +289,7 @@ def _draw_resize(draft: OpDraft) -> None:
     if draft.attr("mode", ("nearest", "linear", "cubic")) == "nearest":
         draft.attr("nearest_mode", ("round_prefer_floor", "floor", "ceil", "round_prefer_ceil"))
     else:
-        draft.require(draft.dtype.is_float)
+        draft.require(draft.dtype.is_float or draft.op == "QResize")
     modes = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
     draft.attr("coordinate_transformation_mode", modes)
     for name in ("antialias", "exclude_outside"):
@@ -320,11 +323,18 @@ def _draw_quantised_layer(draft: OpDraft) -> None:
 def _quantisation_attributes(draft: OpDraft) -> None:
     """Draw scales, zero points and limits. Scales are powers of two, so float ops are exact."""
     least, greatest = limits(draft.dtype)
+    is_curved = draft.op in ("QSoftmax", *_INEXACT_OPS)
+    scales, zeros = (1 / 64, 1 / 16) if is_curved else (0.5, 0.25, 2.0), (0, 3, least + 100)
+    if draft.op in _INEXACT_OPS:
+        draft.attr("y_scale", _ODD_SCALES)
     for name in find_op(draft.op).signature.parameters:
         if name in ("x_scale", "a_scale", "b_scale", "y_scale"):
-            draft.attr(name, (1 / 64, 1 / 16) if draft.op == "QSoftmax" else (0.5, 0.25, 2.0))
+            draft.attr(name, scales)
         elif name in ("x_zero", "a_zero", "b_zero", "y_zero"):
-            draft.attr(name, (0, 3, least + 100))
+            draft.attr(name, zeros)
+        elif name in ("x_scales", "x_zeros"):
+            options, count = scales if name == "x_scales" else zeros, len(draft.inputs)
+            draft.attr(name, [tuple(draft.pick(f"{name} {n}", options) for n in range(count))])
     draft.attr("low", (least, draft.attrs["y_zero"]))
     draft.attr("high", (greatest, draft.attrs["y_zero"] + 6))
 

@@ -10,3 +10,5 @@ _FAMILIES = (
 )
 FAMILIES = tuple(import_module(f"{__name__}.{name}") for name in _FAMILIES.split())
 """The modules that define ops, in the manual's order."""
+
+import_module(f"{__name__}._qdq")  # it spells the ops of the last family

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from core_ir.compute import Tensor, Weights, reduce, table
+from core_ir.compute import Tensor, Weights, pointwise, reduce, table
 from core_ir.dim import Dim
-from core_ir.expr import Expr, apply, as_expr, clamp
+from core_ir.expr import Expr, apply, as_expr, clamp, select
 from core_ir.fixed_point import GREATEST, Multiplier, Rescaling, divide_away, multiplier_and_shift
-from core_ir.op import Definition, primitive
+from core_ir.op import Definition, find_op, primitive
 from core_ir.ops._checks import require, require_choice, require_kind
 from core_ir.ops.quantisation import BYTES, ONNX, ROUNDINGS, TFLITE, limits, quantised
 from core_ir.shapes import broadcast, same
@@ -22,6 +22,8 @@ from core_ir.types import Array, DType, Shape, TensorType
 FLOAT, SUM = DType.FLOAT32, DType.INT32
 LARGEST_STEP = 255
 """The furthest that a byte can be from its zero point."""
+_ROUNDER = 1.5 * 2**23
+"""Near this float32 the step is 1, and its low 22 bits are 0."""
 ADD_HEADROOM = 20
 """The bits by which a fixed-point sum shifts its terms to the left, before it rescales them."""
 ACTIVATIONS: dict[str, tuple[str, ...]] = {}
@@ -35,7 +37,7 @@ def quantised_op(name: str, *activations: str) -> Callable[[Definition], Definit
     """Declare a primitive op from bytes to bytes, with the attributes that all of those have.
 
     The definition gets its first operands, the `activations`, as `QuantisedTensor`s, and a
-    `Requantisation` as its first keyword, `y`.
+    `Requantisation` as its first keyword, `y`. `**attrs` stands for the float op's attributes.
     """
 
     def declare(definition: Definition) -> Definition:
@@ -50,7 +52,7 @@ def quantised_op(name: str, *activations: str) -> Callable[[Definition], Definit
             y = Requantisation(operands[0].dtype, scale, zero, low, high, rounding)
             return definition(*sides, *operands[len(sides) :], y=y, **attrs)
 
-        parameters = _with_scale_attributes(inspect.signature(definition), activations)
+        parameters = _parameters(name, inspect.signature(definition), activations)
         with_scales.__dict__["__signature__"] = inspect.Signature(parameters)
         with_scales.__annotations__ = {p.name: p.annotation for p in parameters}
         ACTIVATIONS[name] = activations
@@ -60,11 +62,14 @@ def quantised_op(name: str, *activations: str) -> Callable[[Definition], Definit
     return declare
 
 
-def _with_scale_attributes(
-    own: inspect.Signature, activations: Sequence[str]
+def _parameters(
+    op: str, own: inspect.Signature, activations: Sequence[str]
 ) -> list[inspect.Parameter]:
     """A definition's parameters, with the attributes that `quantised_op` reads in place of `y`."""
     parameters, y = list(own.parameters.values()), own.parameters["y"]
+    if "attrs" in own.parameters:
+        of_floats = find_op(op.removeprefix("Q")).signature.parameters.values()
+        parameters[-1:] = [p for p in of_floats if p.kind == p.KEYWORD_ONLY]
     grid = {"scale": float, "zero": int}
     types = {f"{side}_{part}": type_ for side in activations for part, type_ in grid.items()}
     scales = [y.replace(name=name, annotation=t) for name, t in (types | _RESULT_ATTRS).items()]
@@ -126,11 +131,20 @@ class Requantisation:
 
     def of(self, steps: Expr) -> Expr:
         """Round a number of steps of the scale, add the zero point, and saturate."""
+        least, greatest = self.low - self.zero, self.high - self.zero
         if steps.dtype == SUM:
-            level = clamp(steps, self.low - self.zero, self.high - self.zero) + self.zero
+            level = clamp(steps, least, greatest) + self.zero
+        elif not self.is_fixed_point:
+            # The addition rounds, and leaves the integer in the low bits: no libm, no conversion.
+            raised = select(steps > least, steps, least)
+            rounded = select(raised < greatest, raised, greatest) + _ROUNDER
+            level = rounded.bitcast(SUM) + self.zero
         else:
             level = quantised(steps, self.zero, self.low, self.high, self.rounding)
         return level.cast(self.dtype)
+
+    def of_real(self, real: Expr) -> Expr:
+        return self.of(real / self.scale)
 
     def rescaled(self, total: Expr, factor: Multiplier) -> Expr:
         """The result for an int32 that `factor` turns into steps of the scale."""
@@ -142,7 +156,17 @@ class Requantisation:
             return self.of(x.steps(element))
         if self.is_fixed_point:
             return self.rescaled(x.steps(element), multiplier_and_shift(x.scale / self.scale))
-        return self.of(x.real(element, self.scale))
+        return self.of_real(x.real(element))
+
+    def converted_tensor(self, x: QuantisedTensor) -> Tensor:
+        """The results that mean what the elements of `x` do."""
+        if (x.scale, x.zero, *limits(self.dtype)) == (self.scale, self.zero, self.low, self.high):
+            return x.tensor
+        return pointwise(lambda element: self.converted(x, element), x.tensor)
+
+    def through_floats(self, op: str, x: QuantisedTensor, **attrs: Any) -> Tensor:
+        """Dequantise `x`, apply a float op and quantise its result, as ONNX does."""
+        return pointwise(self.of_real, *find_op(op).tensors([pointwise(x.real, x.tensor)], attrs))
 
     def averaged(self, x: QuantisedTensor, total: Expr, count: Dim, most: int) -> Expr:
         """The mean of `count` elements, whose steps add up to `total`. `most` bounds the count."""

@@ -6,10 +6,14 @@ of `x` means `(q - x_zero) * x_scale`. The result `y` is likewise, and lies from
 # A sum and its requantisation share one `compute`, so that no wide tensor is ever stored.
 
 import math
+from dataclasses import replace
+from typing import Any
 
-from core_ir.builder import Builder
-from core_ir.compute import Tensor, cast, compute, pointwise, reduce, reduce_axes
-from core_ir.dim import Dim, proves_at_most
+import numpy as np
+
+from core_ir.compute import Tensor, cast, compute, pointwise, reduce, reduce_axes, reshape, table
+from core_ir.dim import Dim, product, proves_at_most
+from core_ir.errors import ModelError
 from core_ir.expr import Expr, apply, as_expr, select
 from core_ir.fixed_point import (
     EXP_FRACTION,
@@ -22,12 +26,12 @@ from core_ir.fixed_point import (
     reciprocal_of_one_plus,
     shr_round,
 )
-from core_ir.graph import Node, Value
-from core_ir.op import find_op
-from core_ir.ops._checks import require, require_axes
+from core_ir.ops import layout, resize, slicing
+from core_ir.ops._checks import require, require_axes, require_kind, require_length
 from core_ir.ops._requantisation import (
     ACTIVATIONS,
     ADD_HEADROOM,
+    FLOAT,
     SUM,
     QuantisedLayer,
     QuantisedTensor,
@@ -43,12 +47,15 @@ from core_ir.ops._window import (
     slides,
     under_window,
 )
-from core_ir.ops.quantisation import limits, require_onnx_rounding
+from core_ir.ops.quantisation import limits
+from core_ir.reference import evaluate_tensors
 from core_ir.shapes import broadcast, broadcast_index, same
-from core_ir.spelling import written_as
 from core_ir.types import DType, Shape
 
-QUANTISED_OPS = ACTIVATIONS.keys()
+INDIVISIBLE_OPS = ("QConv", "QMatMul", "QAdd", "QAveragePool", "QMaxPool", "QSoftmax")
+"""These are offered only whole. A backend that lacks any other is offered ONNX's nodes for it."""
+LONGEST_MEAN = 2**23
+"""The most bytes whose sum is sure to fit an int32."""
 _SOFTMAX_WHOLE_BITS = 12
 """Of the fixed-point sum of a row's powers."""
 
@@ -111,21 +118,40 @@ def matmul(
 @quantised_op("QAdd", "a", "b")
 def add(a: QuantisedTensor, b: QuantisedTensor, *, y: Requantisation) -> Tensor:
     """`Add`."""
-    return _combined("add", a, b, y)
+    if y.is_fixed_point:
+        return _in_one_unit("add", a, b, y)
+    return pointwise(lambda p, q: y.of(a.real(p, y.scale) + b.real(q, y.scale)), a.tensor, b.tensor)
 
 
-def _combined(function: str, a: QuantisedTensor, b: QuantisedTensor, y: Requantisation) -> Tensor:
-    """The sum or the difference of two tensors, once both count in one unit."""
+@quantised_op("QSub", "a", "b")
+def subtract(a: QuantisedTensor, b: QuantisedTensor, *, y: Requantisation) -> Tensor:
+    """`Sub`."""
+    if y.is_fixed_point:
+        return _in_one_unit("sub", a, b, y)
+    return pointwise(lambda p, q: y.of_real(a.real(p) - b.real(q)), a.tensor, b.tensor)
+
+
+def _in_one_unit(
+    function: str, a: QuantisedTensor, b: QuantisedTensor, y: Requantisation
+) -> Tensor:
+    """The sum or the difference of two tensors, once both are rescaled to one fine unit."""
     of_a, of_b, of_sum = sum_multipliers(a.scale, b.scale, y.scale)
 
     def element(p: Expr, q: Expr) -> Expr:
-        if not y.is_fixed_point:
-            return y.of(apply(function, a.real(p, y.scale), b.real(q, y.scale)))
         left = Rescaling.of(of_a)(apply("shl", a.steps(p), ADD_HEADROOM))
         right = Rescaling.of(of_b)(apply("shl", b.steps(q), ADD_HEADROOM))
         return y.rescaled(apply(function, left, right), of_sum)
 
     return pointwise(element, a.tensor, b.tensor)
+
+
+@quantised_op("QMul", "a", "b")
+def multiply(a: QuantisedTensor, b: QuantisedTensor, *, y: Requantisation) -> Tensor:
+    """`Mul`."""
+    if not y.is_fixed_point:
+        return pointwise(lambda p, q: y.of_real(a.real(p) * b.real(q)), a.tensor, b.tensor)
+    factor = multiplier_and_shift(a.scale * b.scale / y.scale)
+    return pointwise(lambda p, q: y.rescaled(a.steps(p) * b.steps(q), factor), a.tensor, b.tensor)
 
 
 @quantised_op("QAveragePool", "x")
@@ -190,7 +216,7 @@ def softmax(x: QuantisedTensor, *, y: Requantisation, axis: int) -> Tensor:
         return _fixed_point_shares(_fixed_point_powers(x, tops), y, axis)
     powers = pointwise(lambda e, top: apply("exp", x.real(e) - x.real(top)), x.tensor, tops)
     totals = reduce_axes("add", powers, [axis])
-    return pointwise(lambda power, total: y.of(power / total / y.scale), powers, totals)
+    return pointwise(lambda power, total: y.of_real(power / total), powers, totals)
 
 
 def _fixed_point_powers(x: QuantisedTensor, tops: Tensor) -> Tensor:
@@ -226,56 +252,100 @@ def _fixed_point_shares(powers: Tensor, y: Requantisation, axis: int) -> Tensor:
     return pointwise(share, powers, reciprocals, counts)
 
 
-@written_as("QAdd", "QAveragePool", "QMaxPool", "QSoftmax")
-def _write_unweighted(builder: Builder, node: Node) -> Value:
-    """Spell an op as ONNX does: a float op between DequantizeLinear and QuantizeLinear."""
-    named = zip(find_op(node.op).signature.parameters, node.operands, strict=False)
-    operands = [_dequantised(builder, node, name, value) for name, value in named]
-    return _requantised(builder, node, _float_op(builder, node, *operands))
+@quantised_op("QReduceMean", "x")
+def mean(
+    x: QuantisedTensor, *, y: Requantisation, axes: tuple[int, ...], keepdims: bool = True
+) -> Tensor:
+    """`ReduceMean` of a fixed number of elements, summed in int32."""
+    require_axes(axes, x.tensor.rank)
+    count = product(x.tensor.shape[axis] for axis in axes)
+    if not isinstance(count, int) or not 0 < count <= LONGEST_MEAN:
+        raise ModelError(f"it can average from 1 to {LONGEST_MEAN} elements, not {count}")
+    totals = reduce_axes("add", pointwise(x.steps, x.tensor), axes)
+    means = pointwise(lambda total: y.averaged(x, total, count, count), totals)
+    return reshape(means, (n for axis, n in enumerate(means.shape) if keepdims or axis not in axes))
 
 
-@written_as("QConv", "QMatMul")
-def _write_layer(builder: Builder, node: Node) -> Value:
-    """Spell a product likewise, with its weights and its bias dequantised too."""
-    x, w, w_scale = node.operands[:3]
-    bias, w_zero = (*node.inputs[3:], None, None)[:2]
-    if w_zero is not None and w_zero.shape != w_scale.shape:
-        shape = broadcast(w_scale.shape, w_zero.shape)
-        w_scale, w_zero = (builder.add("Expand", v, shape=shape) for v in (w_scale, w_zero))
-    axis = 0 if node.op == "QConv" else w.rank - 1
-    operands = [
-        _dequantised(builder, node, "x", x),
-        builder.add("DequantizeLinear", w, w_scale, w_zero, axis=axis),
-    ]
-    if bias is not None and bias.dtype == DType.INT32:
-        unit = builder.add("Mul", w_scale, builder.scalar(node.attrs["x_scale"], DType.FLOAT32))
-        bias = builder.add("DequantizeLinear", bias, unit)
-    if node.op == "QConv" or bias is None:
-        return _requantised(builder, node, _float_op(builder, node, *operands, bias))
-    unbiased = _float_op(builder, node, *operands)
-    return _requantised(builder, node, builder.add("Add", unbiased, bias))
+def _activation(op: str) -> None:
+    """Declare the quantised form of an activation function, which in fixed point is a table."""
+
+    def definition(x: QuantisedTensor, *, y: Requantisation, **attrs: Any) -> Tensor:
+        if not y.is_fixed_point:
+            return y.through_floats(op, x, **attrs)
+        least = limits(y.dtype)[0]
+        levels = replace(x, tensor=compute([256], lambda i: as_expr(i + least).cast(y.dtype)))
+        results = y.through_floats(op, levels, **attrs)
+        known = table(op.lower(), results.type, lambda: evaluate_tensors([results], {})[0])
+        return pointwise(lambda element: known[element.cast(DType.INT64) - least], x.tensor)
+
+    definition.__doc__ = f"`{op}`."
+    quantised_op(f"Q{op}", "x")(definition)
 
 
-def _float_op(builder: Builder, node: Node, *operands: Value | None) -> Value:
-    op = find_op(node.op.removeprefix("Q"))
-    attrs = {name: a for name, a in node.attrs.items() if name in op.signature.parameters}
-    return builder.add(op.name, *operands, **attrs)
+for _op in ("Sigmoid", "Tanh", "HardSigmoid", "HardSwish"):
+    _activation(_op)
 
 
-def _scale_and_zero(builder: Builder, node: Node, name: str) -> tuple[Value, Value]:
-    scale, zero = node.attrs[f"{name}_scale"], node.attrs[f"{name}_zero"]
-    return builder.scalar(scale, DType.FLOAT32), builder.scalar(zero, node.output.dtype)
+@quantised_op("QLeakyRelu", "x")
+def leaky_relu(x: QuantisedTensor, *, y: Requantisation, alpha: float = 0.01) -> Tensor:
+    """`LeakyRelu`."""
+    if not y.is_fixed_point:
+        return y.through_floats("LeakyRelu", x, alpha=alpha)
+    # TensorFlow Lite works these two factors out in float32.
+    slopes = np.array([1, abs(alpha)], np.float32) * x.scale / y.scale
+    above, below = (Rescaling.of(multiplier_and_shift(slope)) for slope in slopes)
+
+    def element(level: Expr) -> Expr:
+        steps = x.steps(level)
+        return y.of(select(steps < 0, below(-steps if alpha < 0 else steps), above(steps)))
+
+    return pointwise(element, x.tensor)
 
 
-def _dequantised(builder: Builder, node: Node, name: str, value: Value) -> Value:
-    return builder.add("DequantizeLinear", value, *_scale_and_zero(builder, node, name))
+@quantised_op("QIdentity", "x")
+def identity(x: QuantisedTensor, *, y: Requantisation) -> Tensor:
+    """The same numbers at another scale, or within bounds: a Relu or a Clip by itself."""
+    return y.converted_tensor(x)
 
 
-def _requantised(builder: Builder, node: Node, y: Value) -> Value:
-    require_onnx_rounding(node)
-    attrs, dtype = node.attrs, node.output.dtype
-    if (levels := (attrs["low"], attrs["high"])) != limits(dtype):
-        reals = [(level - attrs["y_zero"]) * attrs["y_scale"] for level in levels]
-        y = builder.add("Clip", y, *(builder.scalar(real, DType.FLOAT32) for real in reals))
-    scale, zero = _scale_and_zero(builder, node, "y")
-    return builder.add("QuantizeLinear", y, scale, zero, output_dtype=dtype)
+@quantised_op("QConcat")
+def concat(
+    first: Tensor,
+    *others: Tensor,
+    y: Requantisation,
+    x_scales: tuple[float, ...],
+    x_zeros: tuple[int, ...],
+    axis: int,
+) -> Tensor:
+    """`Concat`, with a scale and a zero point for each operand."""
+    require_kind("iu", first, *others)
+    require_length(1 + len(others), x_scales=x_scales, x_zeros=x_zeros)
+    parts = map(QuantisedTensor, (first, *others), x_scales, x_zeros)
+    return layout.concat(*map(y.converted_tensor, parts), axis=axis)
+
+
+@quantised_op("QSlice", "x")
+def slice_of(x: QuantisedTensor, *, y: Requantisation, **attrs: Any) -> Tensor:
+    """`Slice`, or one of the results of a `Split`."""
+    return y.converted_tensor(replace(x, tensor=slicing.slice_of(x.tensor, **attrs)))
+
+
+@quantised_op("QPad", "x")
+def pad(x: QuantisedTensor, *, y: Requantisation, **attrs: Any) -> Tensor:
+    """`Pad`. `value` is a real number, which is quantised as the result is."""
+    fill = compute((), lambda: y.of_real(as_expr(attrs["value"], FLOAT)))
+    (level,) = evaluate_tensors([fill], {})
+    return slicing.pad(y.converted_tensor(x), **attrs | {"value": level.item()})
+
+
+@quantised_op("QResize", "x")
+def resized(x: QuantisedTensor, *, y: Requantisation, **attrs: Any) -> Tensor:
+    """`Resize`. One that interpolates or crops is worked in float32, whatever the rounding."""
+    if attrs["mode"] != "nearest" or attrs["roi"] is not None:
+        return y.through_floats("Resize", x, **attrs)
+    return resize.resize(y.converted_tensor(x), **attrs)
+
+
+QUANTISED_OPS = tuple(ACTIVATIONS)
+ROUNDING_OPS = frozenset([*QUANTISED_OPS, "QuantizeLinear"])
+"""The ops that round to a quantised type: each has a `rounding`, and gets a tolerance."""

@@ -53,6 +53,13 @@ LAYERS = {
     "softmax": lambda m: shares(m, 0.031),
     "sharp softmax": lambda m: shares(m, 0.4),
     "long softmax": lambda m: shares(m, 0.9, 2, 5000),
+    "sub": lambda m: m.quantise(m.add("Sub", image(m), m.input(16, 1, 11, scale=0.013)), 0.04),
+    "mul": lambda m: m.quantise(m.add("Mul", image(m), image(m, scale=0.013)), 0.031),
+    "reduce mean": lambda m: m.quantise(m.add("ReduceMean", image(m), axes=[3]), 0.007),
+    "leaky relu": lambda m: m.quantise(m.add("LeakyRelu", image(m), alpha=0.1), 0.016),
+    "sigmoid": lambda m: m.quantise(m.add("Sigmoid", image(m, scale=0.071)), 1 / 256, -128),
+    "tanh": lambda m: m.quantise(m.add("Tanh", image(m, scale=0.029)), 1 / 128, 0),
+    "requantising": lambda m: m.quantise(image(m), 0.08, 11),
     "quantising": lambda m: m.quantise(m.feed(np.arange(-99, 99, dtype="float32") / 8), 0.25),
 }
 BEYOND_TFLITE = {
@@ -68,6 +75,11 @@ BEYOND_TFLITE = {
         m.add("AveragePool", m.requantise(m.add("MaxPool", image(m), **SAME), 0.03), **SAME), 0.017
     ),
     "softmax to another scale": lambda m: m.quantise(m.add("Softmax", image(m), axis=1), 0.0017),
+    "a slope below zero": lambda m: m.quantise(m.add("LeakyRelu", image(m), alpha=-0.7)),
+    "hard swish": lambda m: m.quantise(m.add("HardSwish", image(m, scale=0.05))),
+    "parts at other scales": lambda m: m.quantise(
+        m.add("Concat", image(m), image(m, scale=0.03), axis=1)
+    ),
     "a flat softmax": lambda m: m.quantise(m.add("Softmax", m.input(1, 9000, scale=1e-3)), 1e-6),
 }
 

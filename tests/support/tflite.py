@@ -16,7 +16,13 @@ _LAYERS = {
     "QAveragePool": ("AVERAGE_POOL_2D", "Pool2D"),
     "QMaxPool": ("MAX_POOL_2D", "Pool2D"),
     "QSoftmax": ("SOFTMAX", "Softmax"),
-    "mean": ("MEAN", "Reducer"),
+    "QReduceMean": ("MEAN", "Reducer"),
+    "QSub": ("SUB", "Sub"),
+    "QMul": ("MUL", "Mul"),
+    "QLeakyRelu": ("LEAKY_RELU", "LeakyRelu"),
+    "QSigmoid": ("LOGISTIC", None),
+    "QTanh": ("TANH", None),
+    "QIdentity": ("QUANTIZE", "Quantize"),
     "QuantizeLinear": ("QUANTIZE", "Quantize"),
 }
 """The builtin operator for each op, and the name of its options."""
@@ -45,7 +51,7 @@ class _Model:
         self.is_image = "strides" in attrs
         self.tensors, self.buffers = [], [self.make("Buffer")]
         arrays = [v.data if isinstance(v, Constant) else feeds[v.name] for v in node.operands]
-        self.options = {"beta": 1.0, "depthMultiplier": 1, "keepDims": attrs.get("keepdims", True)}
+        self.options = {"beta": 1.0, "depthMultiplier": 1, "keepDims": True, **attrs}
         result = self.laid_out(np.zeros(node.output.shape, np.int8))
         if node.op == "QuantizeLinear":
             self.feeds = arrays[:1]
@@ -62,8 +68,9 @@ class _Model:
         if node.op in ("QConv", "QMatMul"):
             self.add_weights(attrs, *arrays[1:])
         if node.op == "QAveragePool" and attrs["x_scale"] != attrs["y_scale"]:
-            self.kind = "mean"
-            self.add(np.array([1, 2], np.int32), is_constant=True)
+            self.kind = "QReduceMean"
+        if self.kind == "QReduceMean":
+            self.add(np.array(attrs.get("axes", [1, 2]), np.int32), is_constant=True)
         self.add(result, attrs["y_scale"], attrs["y_zero"])
 
     def laid_out(self, array):

@@ -1,5 +1,7 @@
 """Quantised groups: what becomes one op, and that each agrees with onnxruntime."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +14,10 @@ from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_region
 from byoc.passes.quantised import group_quantised
 from core_ir.evaluate import evaluate
+from core_ir.pattern import const, op, value
+from core_ir.rewrite import inline_fused
 from core_ir.text import parse, to_text
+from support.backends import backend, only, registered
 from support.onnx_cases import run_in_onnxruntime
 from support.quantised import Qdq, assert_nearly_same, residual_network
 
@@ -66,7 +71,34 @@ GROUPS = {
     "QMaxPool global": lambda m: m.add("GlobalMaxPool", image(m)),
     "QSoftmax": lambda m: m.add("Softmax", image(m)),
     "QSoftmax of channels": lambda m: m.add("Softmax", image(m), axis=1),
+    "QSigmoid": lambda m: m.add("Sigmoid", image(m)),
+    "QTanh": lambda m: m.add("Tanh", image(m)),
+    "QHardSigmoid": lambda m: m.add("HardSigmoid", image(m), alpha=0.3),
+    "QHardSwish": lambda m: m.add("HardSwish", image(m)),
+    "QLeakyRelu": lambda m: m.add("LeakyRelu", image(m), alpha=0.1),
+    "QMul": lambda m: clip(m, m.add("Mul", image(m), m.input(3, 1, 1, zero=20)), -1, 2),
+    "QMul of a square": lambda m: m.add("Mul", *[image(m)] * 2),
+    "QSub": lambda m: m.add("Sub", m.weights(9, zero=3), image(m)),
+    "QIdentity": image,
+    "QIdentity of a Relu": lambda m: m.add("Relu", m.input(40)),
+    "QReduceMean": lambda m: m.add("ReduceMean", image(m), axes=[1, 3], keepdims=0),
+    "QSlice": lambda m: m.add("Slice", image(m), *(m.constant([n], "int64") for n in (1, 7, 2))),
+    "QPad": lambda m: m.add(
+        "Pad", m.input(5, 6), m.constant([1, 2, 0, -1], "int64"), m.constant(1)
+    ),
+    "QResize": lambda m: m.add("Resize", m.input(1, 2, 3, 4), "", m.constant([1, 1, 2, 3])),
 }
+
+STAGED_GROUPS = {
+    "QConcat": lambda m: m.add("Concat", image(m), m.input(2, 1, 8, 9), image(m), axis=1),
+    "QPad to another scale": lambda m: m.add(
+        "Pad", image(m), m.constant([0, 0, 1, 1] * 2, "int64")
+    ),
+    "QResize linear": lambda m: m.add(
+        "Resize", image(m), "", m.constant([1, 1, 2, 3]), mode="linear"
+    ),
+}
+"""These take several kernels."""
 
 
 def grouped(model):
@@ -83,10 +115,10 @@ def run(model, feeds, *targets):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
-@pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.parametrize("name", GROUPS | STAGED_GROUPS)
 def test_a_group_is_one_op_and_one_kernel(name, dtype):
     m = Qdq(dtype)
-    model = m.model(m.quantise(GROUPS[name](m)))
+    model = m.model(m.quantise((GROUPS | STAGED_GROUPS)[name](m)))
     expected = run_in_onnxruntime(model, m.feeds)
     assert len(np.unique(expected[0])) > 2
     module = parse(to_text(grouped(model)))
@@ -94,8 +126,9 @@ def test_a_group_is_one_op_and_one_kernel(name, dtype):
     assert_nearly_same(evaluate(module, m.feeds), expected)
     assert_nearly_same(run(model, m.feeds), expected)
 
-    (step,) = lower_region(module.main, Machine(32, 16, 1 << 19)).steps
-    assert not any(isinstance(argument, Temporary) for argument in step.arguments)
+    if name in GROUPS:
+        (step,) = lower_region(module.main, Machine(32, 16, 1 << 19)).steps
+        assert not any(isinstance(argument, Temporary) for argument in step.arguments)
 
     written, _ = to_onnx(module.main, embed_up_to=float("inf"))
     onnx.checker.check_model(written, full_check=True)
@@ -109,7 +142,8 @@ LEFT_IN_FLOAT = {
     "an addend for each row": lambda m: m.add("Add", matmul(m, None), m.bias(5, 1)),
     "a scaled product": lambda m: m.add("Gemm", m.input(9, 30), m.weights(30, 11), alpha=0.5),
     "bounds that cross": lambda m: clip(m, matmul(m), 1, -1),
-    "an op with no quantised form": lambda m: m.add("Tanh", image(m)),
+    "an op with no quantised form": lambda m: m.add("Elu", image(m)),
+    "a factor in float": lambda m: m.add("Mul", image(m), m.constant(0.7)),
 }
 
 
@@ -160,6 +194,39 @@ def test_targets_take_whole_groups(target):
 def test_a_target_of_float_ops_cannot_cut_a_group():
     target = byoc.Target("json", ops=["Conv", "Relu", "MatMul", "DequantizeLinear"])
     assert list(byoc.partition_and_build(residual_network()[0], [target]).lowered) == ["llvm"]
+
+
+def between_quantisers(name):
+    real = op("DequantizeLinear", value("x"), const("x_scale"), const("x_zero"))
+    return op("QuantizeLinear", op(name, real), const("y_scale"), const("y_zero"))
+
+
+def placed_with(model, feeds, *rules, **options):
+    """Check a build with a backend of these rules, and return the ops that it took."""
+    with registered(backend("acme", *rules)):
+        artifact = byoc.partition_and_build(model, ["acme"], **options)
+        with byoc.load(artifact) as loaded:
+            assert_nearly_same(loaded.run(feeds), run_in_onnxruntime(model, feeds))
+    return [n.op for r in artifact.lowered["acme"].regions for n in inline_fused(r).nodes]
+
+
+@pytest.mark.parametrize("name", ["Sigmoid", "Elu", "Relu"])
+def test_a_backend_s_own_pattern_matches_though_the_input_has_two_readers(name):
+    m = Qdq()
+    x = m.input(40, zero=-128)
+    gate = m.requantise(m.add(name, x), zero=-128)
+    model = m.model(m.quantise(m.add("Div", m.requantise(m.add("Mul", x, gate)), m.add("Exp", x))))
+    taken = placed_with(model, m.feeds, byoc.Rule("own", between_quantisers(name)))
+    assert taken == ["DequantizeLinear", name, "QuantizeLinear"]
+
+
+def test_a_plan_may_still_put_the_nodes_of_a_group_on_several_targets(tmp_path):
+    m = Qdq()
+    model = m.model(m.quantise(m.add("Tanh", image(m))))
+    nodes = {node.name: "acme" if node.op_type == "Tanh" else "llvm" for node in model.graph.node}
+    plan = tmp_path / "plan.json"
+    plan.write_text(json.dumps({"version": 1, "host": "llvm", "parts": [{"nodes": nodes}]}))
+    assert placed_with(model, m.feeds, only("Tanh"), plan=plan) == ["Tanh"]
 
 
 def test_a_scale_that_a_group_took_in_cannot_be_replaced():
