@@ -1,7 +1,7 @@
 """MiniLM built once with its sizes left open, beside a build for each fixed shape.
 
-The open build is first checked against onnxruntime over a range of batches and lengths. A shape's
-first run plans its memory and binds its calls; "first run" is what that adds.
+The open build is first checked against onnxruntime over a range of batches and lengths.
+"First run" is what a shape that was never met costs beyond a known one.
 """
 
 import argparse

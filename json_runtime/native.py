@@ -7,7 +7,7 @@ A status of 0 is success. Any other is one more than an index into the module's 
 """
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,7 +64,7 @@ class Device(ctypes.Structure):
 
 
 class Call(ctypes.Structure):
-    """One row of a table of calls."""
+    """A kernel with its arguments."""
 
     _fields_ = (
         ("kernel", ctypes.c_void_p),
@@ -73,9 +73,7 @@ class Call(ctypes.Structure):
     )
 
 
-RunCalls = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-"""`int32 run_calls(Call *, int64 count, Context *)` makes the calls in order. It stops at the
-first that fails, stores its row in `failed_call` and returns its status."""
+_Function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 @dataclass(frozen=True)
@@ -86,6 +84,11 @@ class NativeKernel:
     state: int = 0
     """What it finds in `Context.module`."""
 
+    @property
+    def function(self) -> Callable[[object, object, object], int]:
+        """The kernel, for Python to call."""
+        return _Function(self.address)
+
 
 @dataclass(frozen=True)
 class ThreadPool:
@@ -95,7 +98,8 @@ class ThreadPool:
     """Goes in `Context.pool`."""
     parallel_for: int
     """Goes in `Context.parallel_for`. While the pool is busy, it computes on the calling thread."""
-    run_calls: int
+    run_calls: int = 0
+    """Unused, as is `Context.failed_call`: the compiled Program makes the calls."""
 
 
 @dataclass(frozen=True)

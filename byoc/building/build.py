@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from byoc.backend import Backend
 from byoc.building.generation import CodegenError, by_target, compile_program, generate
 from byoc.building.recovery import Culprit, exclusions_of, failures_of, find_culprits
 from byoc.building.strategy import Strategy, require_everything
@@ -144,4 +145,7 @@ class Build:
             modules = list(host.backend.host_modules())
         runtime = self.target_set.host_runtime
         compile_ = partial(compile_program, host.backend, self.pass_manager)
-        return link(partitioned, generated, runtime, self.executor, modules, compile_)
+        # Only aot insists on it. Under the other executors, such a host's Program is interpreted.
+        cannot = type(host.backend).compile_program is Backend.compile_program
+        compiler = None if cannot and self.executor != "aot" else compile_
+        return link(partitioned, generated, runtime, self.executor, modules, compiler)

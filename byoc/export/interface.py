@@ -5,15 +5,17 @@ import textwrap
 from collections.abc import Iterator
 from functools import cached_property
 from string import Template
-from typing import cast
+from typing import TypeAlias, cast
 
 from byoc.codegen.c.compiler import INTERFACE
 from byoc.codegen.c.syntax import INDENT, Lines, element_type, is_identifier, listed, pointer_type
 from core_ir.errors import OptionError, UnsupportedError
 from core_ir.types import HOST, Array, DType
-from json_runtime.format.aot_interface import Memory
 from json_runtime.format.constants import ConstantStore
 from json_runtime.format.program import Constant, Input, Output, Program, Scratch
+
+Memory: TypeAlias = int | str
+"""The position of an input, an output or a constant, or the name of a device for its arena."""
 
 _TAKEN = re.compile(r"byoc(_native)?|features|math|string|std(arg|bool|def|int|io|lib)", re.I)
 _LEAST_ALIGNMENT = 8

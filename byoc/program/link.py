@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from byoc.generated import Generated, KernelCall, Temporary
-from byoc.program.aot import as_kernel
+from byoc.program.compiler import compile_program
 from byoc.program.lower import lower
-from byoc.program.memory import plan_branches
+from byoc.program.machine import machine
+from byoc.program.memory import plan_control
 from byoc.program.target_code import TargetCode, same_constant
 from byoc.support.arguments import choice
 from core_ir.errors import PluginError, UnsupportedError
@@ -31,21 +32,23 @@ def choose_executor(module: IRModule, executor: str) -> str:
     if executor == "auto":
         return "vm" if obstacle else "graph"
     if obstacle and executor not in DYNAMIC_EXECUTORS:
-        lacks, also = ("loop", ", like exported C,") if executor == "aot" else ("control flow", "")
+        also, more = (
+            (", like exported C,", "") if executor == "aot" else ("", " and no control flow")
+        )
         raise UnsupportedError(
-            f"the {executor} executor{also} needs static shapes and no {lacks}, but {obstacle}."
+            f"the {executor} executor{also} needs static shapes{more}, but {obstacle}."
             " The vm executor can run the model as it is"
         )
     return executor
 
 
-def _obstacles_to_planning(main: Function, takes_branches: bool) -> Iterator[str]:
+def _obstacles_to_planning(main: Function, takes_control: bool) -> Iterator[str]:
     for param in main.params:
         if not param.type.is_static:
             yield f"the input {param.name!r} is {param.type}: fix its sizes with shapes= or --shape"
     for node in (node for function in main.with_bodies() for node in function.nodes):
         culprit = described(node.origins, node.op)
-        if node.op == WHILE or (node.op == IF and not takes_branches):
+        if node.op in (IF, WHILE) and not takes_control:
             yield f"{culprit} is control flow"
         elif node.binds or not all(value.type.is_static for value in node.outputs):
             yield f"{culprit} has a size that is known only at run time"
@@ -57,11 +60,11 @@ def link(
     host_runtime: str,
     executor: str,
     host_modules: Sequence[RuntimeModule] = (),
-    compile_program: Callable[[Kernel], RuntimeModule] | None = None,
+    compile_kernel: Callable[[Kernel], RuntimeModule] | None = None,
 ) -> Artifact:
     """Make the artifact of a module whose `main` only calls regions, from each target's code.
 
-    The aot executor needs the host's `compile_program`.
+    With the host's `compile_kernel` the Program is compiled, unless it is for debugging.
     """
     executor = choose_executor(partitioned, executor)
     codes = [
@@ -79,10 +82,12 @@ def link(
     made = arrays.keys() - weights.keys()
     program = lower(partitioned, calls, store.types, share_memory=executor != "debug")
     if executor == "aot":
-        assert compile_program is not None
-        program = plan_branches(program)
-        modules.append(compile_program(as_kernel(program)))
+        program = plan_control(program)
     runtimes = [host_runtime, *(module.runtime for module in modules)]
+    executable = None
+    if compile_kernel and executor != "debug":
+        executable = compile_program(program, compile_kernel(machine()))
+        runtimes.append(executable.machine.runtime)
     return Artifact(
         executor,
         program,
@@ -93,6 +98,7 @@ def link(
         DEVICES.packages_of(program.devices) | RUNTIMES.packages_of(runtimes),
         usage_of(partitioned, codes, program, store),
         versions=DEVICES.versions_of(program.devices) | RUNTIMES.versions_of(runtimes),
+        executable=executable,
     )
 
 

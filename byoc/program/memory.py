@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 from msgspec.structs import replace
 
@@ -23,9 +22,9 @@ from json_runtime.format.program import (
     Scratch,
     Straight,
     View,
+    While,
     basic_blocks,
     buffers_of,
-    walk,
 )
 from json_runtime.format.sizes import SizeResolver
 from json_runtime.memory.planner import ArenaPlanner, lifetimes
@@ -167,60 +166,109 @@ def _named(basic_block: Sequence[Straight]) -> list[int]:
     return list(dict.fromkeys(i for instruction in basic_block for i in buffers_of(instruction)))
 
 
-def plan_branches(program: Program) -> Program:
-    """Plan the memory of a Program that has static shapes and branches, for the aot executor.
+def plan_control(program: Program) -> Program:
+    """Plan the memory of a Program that has static shapes and control flow, for the aot executor.
 
-    Nothing is handed to a body or back any more: its parameters become views of the operands, and
-    its results are computed in the outputs' memory where they can be, or else copied there.
+    Nothing is handed to a body or back any more, so its parameters become views. A branch computes
+    its results in the outputs' memory where it can, or else copies them there. A loop keeps each
+    carried value in its output, and is left with only its condition and its rows as results.
     """
     if program.is_static:
         return program
-    planner = _BranchPlanner(program)
+    planner = _ControlPlanner(program)
     return planner.finish(tuple(planner.instructions(program.instructions)))
 
 
-class _BranchPlanner:
+class _ControlPlanner:
     def __init__(self, program: Program) -> None:
         self._buffers = list(program.buffers)
 
     def instructions(self, instructions: Sequence[Instruction]) -> Iterator[Instruction]:
         for each in instructions:
             if isinstance(each, If):
-                bodies = tuple(self._body(each, body) for body in each.bodies)
-                each = If(each.operands[:1], bodies=bodies, origins=each.origins)
-            yield each
+                bodies = tuple(self._branch(each, body) for body in each.bodies)
+                yield If(each.operands[:1], bodies=bodies, origins=each.origins)
+            elif isinstance(each, While):
+                yield from self._loop(each)
+            else:
+                yield each
 
     def finish(self, instructions: tuple[Instruction, ...]) -> Program:
         buffers = self._buffers
         for position, buffer in enumerate(buffers):
             if isinstance(buffer, View):
-                buffers[position] = replace(buffer, base=_root_of(self._buffers, position))
+                buffers[position] = replace(buffer, base=self._root(position))
             elif isinstance(buffer, Register):
                 buffers[position] = _as_scratch(buffer)
-        # Branches count as running one after the other, which can only lengthen a life.
-        in_a_row = cast(list[Straight], list(walk(instructions)))
-        return _with_offsets(Program(tuple(buffers), instructions), in_a_row)
+        uses = [Call("", tuple(step)) for step in self._uses(instructions, set())]
+        return _with_offsets(Program(tuple(buffers), instructions), uses)
 
-    def _body(self, branch: If, body: Body) -> Body:
+    def _uses(self, instructions: Sequence[Instruction], seen: set[int]) -> Iterator[set[int]]:
+        """The memory that each step uses, for liveness. `seen` gathers it all.
+
+        Branches count as running one after the other, which can only lengthen a life. What a loop
+        uses from before it is used again at its end, since the next trip needs it too.
+        """
+        for each in instructions:
+            own = set(map(self._root, buffers_of(each)))
+            seen |= own
+            yield own
+            for body in each.bodies if isinstance(each, Control) else ():
+                before = seen.copy()
+                steps = [*self._uses(body.instructions, seen), set(map(self._root, body.results))]
+                yield from steps
+                if isinstance(each, While):
+                    yield own.union(*steps) & before
+
+    def _branch(self, branch: If, body: Body) -> Body:
         for param, operand in zip(body.params, branch.operands[1:], strict=True):
             self._share(param, operand)
         instructions = list(self.instructions(body.instructions))
-        outside = {_root_of(self._buffers, position) for position in buffers_of(branch)}
+        outside = set(map(self._root, buffers_of(branch)))
         for result, output in zip(body.results, branch.outputs, strict=True):
-            root = _root_of(self._buffers, result)
+            root = self._root(result)
             if root not in outside and isinstance(self._buffers[root], Scratch | Register):
                 self._share(root, output)
             else:
                 instructions += self._copies(result, output)
         return Body((), tuple(instructions), ())
 
+    def _loop(self, loop: While) -> Iterator[Instruction]:
+        (body,), (condition, *operands), count = loop.bodies, loop.operands, loop.carried
+        variables = loop.outputs[:count]
+        for initial, variable in zip(operands, variables, strict=False):
+            yield from self._copies(initial, variable)
+        for param, owner in zip(body.params, (*variables, *operands[count:]), strict=True):
+            self._share(param, owner)
+        instructions, results = list(self.instructions(body.instructions)), list(body.results)
+        changing = {
+            variable: n
+            for n, variable in enumerate(variables, 1)
+            if self._root(results[n]) != variable
+        }
+        for n, result in enumerate(body.results):  # save what the updates would overwrite
+            if self._root(result) in changing:
+                results[n] = self._like(result)
+                instructions += self._copies(result, results[n])
+        for variable, n in changing.items():
+            instructions += self._copies(results[n], variable)
+        trip = Body((), tuple(instructions), (results[0], *results[1 + count :]))
+        yield While((condition,), loop.outputs[count:], (trip,), origins=loop.origins)
+
+    def _root(self, position: int) -> int:
+        return _root_of(self._buffers, position)
+
+    def _like(self, position: int, device: str | None = None) -> int:
+        """Add a register of a buffer's type, on its device or on this one."""
+        old = self._buffers[position]
+        self._buffers.append(Register(old.dtype, old.shape, device=device or old.device))
+        return len(self._buffers) - 1
+
     def _copies(self, source: int, target: int) -> list[Copy]:
         """Copy a buffer, through the host if it is on a device, which cannot copy within itself."""
-        buffer = self._buffers[source]
-        if buffer.device == HOST:
+        if self._buffers[source].device == HOST:
             return [Copy((source, target))]
-        self._buffers.append(Scratch(buffer.dtype, buffer.shape))
-        between = len(self._buffers) - 1
+        between = self._like(source, HOST)
         return [Copy((source, between)), Copy((between, target))]
 
     def _share(self, position: int, owner: int) -> None:

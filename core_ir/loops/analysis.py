@@ -13,7 +13,7 @@ def statements(block: ir.Block) -> Iterator[ir.Statement]:
     """Every statement, nested ones included, in the order written."""
     for statement in block:
         yield statement
-        if isinstance(statement, ir.For | ir.If | ir.Grid):
+        if isinstance(statement, ir.For | ir.If | ir.While | ir.Grid):
             yield from statements(statement.body)
 
 
@@ -75,6 +75,8 @@ def _live_statements(block: ir.Block, used: set[object]) -> ir.Block:
                 continue
             case ir.Define(name) | ir.DefineIndex(name) | ir.Allocate(name) if name not in used:
                 continue
+            case ir.While():
+                statement = replace(statement, body=_live_statements(statement.body, used))
             case ir.For() | ir.If() | ir.Grid():
                 if not (body := _live_statements(statement.body, used)):
                     continue
@@ -94,6 +96,11 @@ def _note_uses(statement: ir.Statement, used: set[object]) -> None:
                 used.update((part.buffer, *symbols(part.offset)))
             case ir.For():
                 used.update(symbols(part.extent))
+            case ir.CopyBytes(target, source, nbytes):
+                used.update((target[0], source[0], *symbols(target[1], source[1], nbytes)))
+            case ir.Invoke():
+                for buffer, offset in part.addresses:
+                    used.update((buffer, *symbols(offset)))
             case IndexValue():
                 used.update(symbols(part.dim))
 

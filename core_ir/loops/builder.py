@@ -52,6 +52,12 @@ class LoopBuilder:
         self.emit(ir.DefineIndex(index, value))
         return index.dim
 
+    def buffer_at(self, address: Expr, dtype: DType) -> ir.Buffer:
+        """Name the memory at an address, which is an int64."""
+        buffer = ir.Buffer(f"m{next(self._numbers)}", dtype)
+        self.emit(ir.DefineBuffer(buffer, address))
+        return buffer
+
     @contextmanager
     def loop(self, extent: Dim, *, is_parallel: bool = False) -> Iterator[Dim]:
         """Open a loop, and yield its index. For one iteration no loop is written."""
@@ -81,6 +87,13 @@ class LoopBuilder:
         with self._block() as body:
             yield
         self.emit(ir.If(condition, tuple(body)))
+
+    @contextmanager
+    def repeat(self, condition: ir.Variable) -> Iterator[None]:
+        """Run the block for as long as `condition` holds."""
+        with self._block() as body:
+            yield
+        self.emit(ir.While(condition, tuple(body)))
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ __all__ = [
     "Combine",
     "CopyBytes",
     "Define",
+    "DefineBuffer",
     "DefineIndex",
     "Exchange",
     "Fail",
@@ -39,6 +40,7 @@ __all__ = [
     "Store",
     "Variable",
     "Vector",
+    "While",
 ]
 
 
@@ -109,15 +111,14 @@ Address: TypeAlias = tuple[Buffer, Dim]
 
 @dataclass(frozen=True, eq=False)
 class Invoke(Expr):
-    """Call another kernel, which may write at `addresses`, and give its int32 status.
+    """Call the native function at the address `function` on pointers, and give its int32 status."""
 
-    `table` has rows of two int64s: the address of a kernel, and that of its context.
-    """
-
-    table: Buffer
-    row: int
+    function: Expr
     addresses: tuple[Address, ...]
-    sizes: tuple[int, ...]
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.function,)
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,14 @@ class DefineIndex:
 
     index: Symbol
     value: Expr
+
+
+@dataclass(frozen=True)
+class DefineBuffer:
+    """Name the memory at an address, which is an int64, as a buffer."""
+
+    buffer: Buffer
+    address: Expr
 
 
 @dataclass(frozen=True)
@@ -164,7 +173,7 @@ class CopyBytes:
 
     target: Address
     source: Address
-    nbytes: int
+    nbytes: Dim
 
 
 @dataclass(frozen=True)
@@ -192,6 +201,14 @@ class For:
 @dataclass(frozen=True)
 class If:
     condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class While:
+    """Run `body` for as long as a mutable bool is true."""
+
+    condition: Variable
     body: Block
 
 
@@ -263,9 +280,8 @@ class Launch:
     shared_bytes: int
 
 
-_Plain: TypeAlias = (
-    Define | DefineIndex | Assign | Allocate | Store | CopyBytes | Prefetch | For | If | Fail
-)
+_Definition: TypeAlias = Define | DefineIndex | DefineBuffer | Allocate
+_Plain: TypeAlias = _Definition | Assign | Store | CopyBytes | Prefetch | For | If | While | Fail
 Statement: TypeAlias = _Plain | Combine | Grid | Share | Barrier | Launch
 Block: TypeAlias = tuple[Statement, ...]
 

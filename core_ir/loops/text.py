@@ -33,7 +33,7 @@ def kernel_text(name: str, kernel: ir.Kernel) -> str:
 def _lines(block: ir.Block) -> Iterator[str]:
     for statement in block:
         yield f"  {_head(statement)}"
-        if isinstance(statement, ir.For | ir.If | ir.Grid):
+        if isinstance(statement, ir.For | ir.If | ir.While | ir.Grid):
             yield from (f"  {line}" for line in _lines(statement.body))
 
 
@@ -44,6 +44,8 @@ def _head(statement: ir.Statement) -> str:
             return f"{'var' if variable.is_mutable else 'let'} {variable.name} = {_value(value)}"
         case ir.DefineIndex(index, value):
             return f"index {index.name} = {_value(value)}"
+        case ir.DefineBuffer(buffer, address):
+            return f"buffer {buffer.name}: {buffer.dtype} at {_value(address)}"
         case ir.Assign(variable, value):
             return f"{variable.name} = {_value(value)}"
         case ir.Allocate(buffer, size):
@@ -61,6 +63,8 @@ def _head(statement: ir.Statement) -> str:
             return f"{'parallel' if is_parallel else 'for'} {index.name} < {index.extent}:"
         case ir.If(condition):
             return f"if {_value(condition)}:"
+        case ir.While(condition):
+            return f"while {condition.name}:"
         case ir.Fail(message):
             return f"fail {message!r}"
         case ir.Combine(variable, combiner):
@@ -96,8 +100,7 @@ def _value(expr: Expr) -> str:
         case ir.Shuffle():
             return f"{_call('shuffle', expr.vectors)}{list(expr.picks)}"
         case ir.Invoke():
-            arguments = ", ".join([*map(_at, expr.addresses), *map(str, expr.sizes)])
-            return f"invoke {expr.table.name}[{expr.row}]({arguments})"
+            return f"invoke {_operand(expr.function)}({', '.join(map(_at, expr.addresses))})"
     return _call(f"vector{expr.lanes}", expr.operands)
 
 

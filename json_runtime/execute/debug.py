@@ -1,20 +1,20 @@
-"""The debug executor: the vm, one instruction at a time, on fresh and poisoned memory.
+"""The debug executor: the interpreter, one instruction at a time, on fresh and poisoned memory.
 
 Link gives it a program with no scratch and no views, so every tensor is a register of its own.
 """
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
-from core_ir.types import Array, Origin
+from core_ir.types import Array, Origin, TensorType
 from json_runtime.device import DeviceTensor, Memory
-from json_runtime.execute.steps import Step, StepMaker
-from json_runtime.execute.vm import Action, Translator, VmExecutor
+from json_runtime.execute.interpreter import Observer, ProgramInterpreter
+from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.steps import Step
 from json_runtime.format.program import (
     Call,
     Close,
@@ -27,9 +27,8 @@ from json_runtime.format.program import (
     Register,
     Straight,
 )
-from json_runtime.format.sizes import SizeResolver, Sizes
+from json_runtime.format.sizes import Sizes
 from json_runtime.memory.workspace import Registers
-from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.plugin.kernels import Kernels
 from json_runtime.system.allocation import POISON, allocate, view
 
@@ -53,30 +52,24 @@ class Trace:
     """In the order in which they were made."""
 
 
-@dataclass
-class _Recording:
-    is_on: bool = False
-    tensors: dict[int, Memory] = field(default_factory=dict)
-    """By position. They are read when the run is over, as a later call may still write to one."""
-    calls: list[TimedCall] = field(default_factory=list)
-
-
-class DebugExecutor(VmExecutor):
+class DebugExecutor:
     def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
-        self._program, self._devices, self._recording = program, kernels.devices, _Recording()
-        stepper = _Stepper(program, kernels, constants, self._recording)
-        super().__init__(program, kernels, constants, stepper)
+        self._program, self._devices, self._recorder = program, kernels.devices, _Recorder(kernels)
+        self._interpreter = ProgramInterpreter(program, kernels, constants, self._recorder)
+
+    def run(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]:
+        return self._interpreter.run(inputs, _Poisoned(outputs))
 
     def trace(self, inputs: list[Array]) -> Trace:
-        recording = self._recording
+        recorder = self._recorder
         try:
-            recording.is_on = True
-            recording.tensors.update(zip(self._program.positions(Input), inputs, strict=True))
-            outputs = self.run(inputs)
-            recording.tensors.update(zip(self._program.positions(Output), outputs, strict=True))
-            return Trace(outputs, dict(self._named(recording.tensors)), recording.calls)
+            recorder.is_on = True
+            recorder.tensors.update(zip(self._program.positions(Input), inputs, strict=True))
+            outputs = self.run(inputs, Outputs())
+            recorder.tensors.update(zip(self._program.positions(Output), outputs, strict=True))
+            return Trace(outputs, dict(self._named(recorder.tensors)), recorder.calls)
         finally:
-            recording.is_on, recording.tensors, recording.calls = False, {}, []
+            recorder.is_on, recorder.tensors, recorder.calls = False, {}, []
 
     def _named(self, tensors: Mapping[int, Memory]) -> Iterator[tuple[str, Array]]:
         """Copy out the tensors by name, each once, though it may be on several devices."""
@@ -92,14 +85,25 @@ class DebugExecutor(VmExecutor):
                 yield name, np.array(memory)
 
 
-class _Stepper(Translator):
-    def __init__(
-        self, program: Program, kernels: Kernels, constants: Mapping[str, Array], into: _Recording
-    ) -> None:
-        super().__init__(program, kernels, constants)
-        self._recording = into
+class _Poisoned(Outputs):
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs = outputs
 
-    def _parts(self, instructions: Sequence[Instruction]) -> Iterable[list[Straight] | Control]:
+    def allocate(self, index: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Memory:
+        if isinstance(memory := self._outputs.allocate(index, shape, dtype), np.ndarray):
+            memory.reshape(-1).view(np.uint8)[:] = POISON
+        return memory
+
+
+class _Recorder(Observer):
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self.is_on = False
+        self.tensors: dict[int, Memory] = {}
+        """By position. They are read when the run is over, as a later call may still write one."""
+        self.calls: list[TimedCall] = []
+
+    def parts(self, instructions: Sequence[Instruction]) -> Iterable[list[Straight] | Control]:
         """Split into single instructions. A device's region stays whole, to be allocated first."""
         part: list[Straight] = []
         for instruction in instructions:
@@ -111,52 +115,32 @@ class _Stepper(Translator):
                 yield part
                 part = []
 
-    def _control(self, control: Control) -> Action:
-        return self._keeping(super()._control(control), control.outputs)
-
-    def _basic_block(self, basic_block: list[Straight], fresh: list[int]) -> Action:
-        return self._keeping(super()._basic_block(basic_block, fresh), fresh)
-
-    def _keeping(self, action: Action, defined: Sequence[int]) -> Action:
-        def run(registers: Registers, sizes: Sizes) -> None:
-            action(registers, sizes)
-            if self._recording.is_on:
-                self._recording.tensors.update((i, registers[i]) for i in defined)
-
-        return run
-
-    def _allocator(self, position: int, sizes: SizeResolver) -> Callable[[], object]:
-        buffer, plain = self._program.buffers[position], super()._allocator(position, sizes)
-        type_, device = sizes.type(buffer), self._kernels.devices.get(buffer.device)
-
-        def on_host() -> Array:
-            memory = allocate(cast(int, type_.nbytes))  # as aligned as any temporary can ask
-            memory[:] = POISON
-            return view(memory, type_)
-
-        def on_device(device: LoadedDevice) -> DeviceTensor:
-            if (tensor := cast(DeviceTensor, plain())).nbytes:
-                device.call("poison", tensor.address, tensor.nbytes)
+    def allocate(self, device: str, type_: TensorType, usual: Callable[[], Memory]) -> Memory:
+        if device in self._kernels.devices:
+            if (tensor := cast(DeviceTensor, usual())).nbytes:
+                self._kernels.devices[device].call("poison", tensor.address, tensor.nbytes)
             return tensor
+        memory = allocate(cast(int, type_.nbytes))  # as aligned as any temporary can ask
+        memory[:] = POISON
+        return view(memory, type_)
 
-        return partial(on_device, device) if device else on_host
+    def defined(self, position: int, memory: Memory) -> None:
+        if self.is_on:
+            self.tensors[position] = memory
 
-    def _steps(self, maker: StepMaker, basic_block: list[Straight]) -> Iterator[Step]:
-        for instruction in basic_block:
-            for step in maker.steps([instruction]):
-                yield self._timed(step, instruction) if isinstance(instruction, Call) else step
-
-    def _timed(self, step: Step, call: Call) -> Step:
+    def step(self, instruction: Straight, step: Step, sizes: Sizes) -> Step:
+        if not isinstance(call := instruction, Call):
+            return step
         where = self._kernels.by_symbol[call.symbol].module.device
-        device, recording = self._kernels.devices.get(where), self._recording
+        device = self._kernels.devices.get(where)
 
         def timed(registers: Registers) -> None:
             start = time.perf_counter()
             step(registers)
-            if recording.is_on:
+            if self.is_on:
                 if device:
                     device.synchronise()
                 seconds = time.perf_counter() - start
-                recording.calls.append(TimedCall(call.symbol, call.origins, where, seconds))
+                self.calls.append(TimedCall(call.symbol, call.origins, where, seconds))
 
         return timed

@@ -92,12 +92,12 @@ def _conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: st
     except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
         raise refusal(f"{what} must be {type_}: {error}") from None
     has_dtype = array.dtype == dtype or array.dtype == dtype.newbyteorder()
-    if not has_dtype or not _fits(array.shape, type_.shape):
+    if not has_dtype or not fits(array.shape, type_.shape):
         raise refusal(f"{what} must be {type_}, but is {array.dtype.name}{list(array.shape)}")
     return array if is_dense(array) else np.array(array, dtype, order="C")
 
 
-def _fits(shape: Shape, declared: Shape) -> bool:
+def fits(shape: Shape, declared: Sequence[object]) -> bool:
     """Whether the rank and the fixed sizes agree. The executor checks the symbolic ones."""
     fixed = ((axis, size) for axis, size in enumerate(declared) if isinstance(size, int))
     return len(shape) == len(declared) and all(shape[axis] == size for axis, size in fixed)

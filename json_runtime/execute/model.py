@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
@@ -13,13 +13,13 @@ from typing import Any, Protocol, Self, TypeVar, cast
 
 from core_ir.errors import ArtifactError, OptionError, RunError
 from core_ir.types import Array
-from json_runtime.execute.aot import AotExecutor
+from json_runtime.device import Memory
+from json_runtime.execute.compiled import CompiledExecutor, CompiledProgram
 from json_runtime.execute.debug import DebugExecutor, Trace
 from json_runtime.execute.inputs import InputBinder, checked_replacements
-from json_runtime.execute.steps import GraphExecutor
-from json_runtime.execute.vm import VmExecutor
+from json_runtime.execute.interpreter import ProgramInterpreter
+from json_runtime.execute.outputs import GivenOutputs, Outputs
 from json_runtime.format.artifact import Artifact, read_artifact
-from json_runtime.format.program import If, Program
 from json_runtime.plugin.devices import LoadedDevice, run_activated, start_devices
 from json_runtime.plugin.kernels import Kernels
 from json_runtime.system.process import new_lock, usable_cores
@@ -30,18 +30,14 @@ T = TypeVar("T")
 class Executor(Protocol):
     """A workspace and a way to run a Program on it. It serves one run at a time."""
 
-    def run(self, inputs: list[Array]) -> list[Array]: ...
+    def run(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]: ...
 
 
-EXECUTORS: Mapping[str, Callable[[Program, Kernels, Mapping[str, Array]], Executor]] = {
-    "graph": GraphExecutor,
-    "vm": VmExecutor,
-    "aot": AotExecutor,
-    "debug": DebugExecutor,
-}
+EXECUTORS = ("graph", "vm", "aot", "debug")
 DYNAMIC_EXECUTORS = ("vm", "debug")
 """The others take static programs alone."""
 MAX_THREADS = 1024
+_NEW_ARRAYS = Outputs()
 
 
 def load(
@@ -64,10 +60,6 @@ def load(
         raise ArtifactError(f"the model needs the executor {artifact.executor!r}: upgrade byoc")
     if artifact.executor not in DYNAMIC_EXECUTORS and not artifact.program.is_static:
         raise ArtifactError(f"the {artifact.executor} executor needs a program that is planned")
-    if artifact.executor == "graph" and any(
-        isinstance(i, If) for i in artifact.program.instructions
-    ):
-        raise ArtifactError("the graph executor cannot run a program that branches")
     count = usable_cores() if threads is None else checked_threads(threads)
     replacements = {} if constants is None else checked_replacements(artifact, constants)
     return Model(
@@ -93,15 +85,22 @@ class Model:
             cleanup.callback(constants.clear)  # last of all: runtimes keep bare pointers to them
             devices = start_devices(artifact, device_options, constants, cleanup)
             kernels = Kernels(artifact, constants, devices, threads, cleanup)
-            make_executor = partial(EXECUTORS[artifact.executor], program, kernels, constants)
-            self._executors = _ExecutorPool(make_executor, devices)
+            self._executors = _ExecutorPool(_executor_maker(artifact, kernels, constants), devices)
             cleanup.callback(self._executors.close)
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Array]:
-        """Compute the outputs, in the graph's order. They are the caller's to keep and change."""
+    def run(
+        self, feeds: Mapping[str, Any], *, out: Sequence[Array | None] | None = None
+    ) -> list[Array]:
+        """Compute the outputs, in the graph's order. They are the caller's to keep and change.
+
+        `out` has an array to write each output into, or None for one that is to be new.
+        """
         inputs = self._bind_inputs(feeds)
-        return self._executors.run(lambda executor: executor.run(inputs))
+        outputs = (
+            _NEW_ARRAYS if out is None else GivenOutputs(out, self.outputs, inputs, self.inputs)
+        )
+        return self._executors.run(lambda executor: executor.run(inputs, outputs))
 
     def trace(self, feeds: Mapping[str, Any]) -> Trace:
         """Run, and keep every tensor and the time of every call. It needs the debug executor."""
@@ -122,6 +121,19 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _executor_maker(
+    artifact: Artifact, kernels: Kernels, constants: Mapping[str, Array]
+) -> Callable[[], Executor]:
+    """Choose how to run. A model whose kernels are all Python loads no native code, on any CPU."""
+    program = artifact.program
+    if artifact.executor == "debug":
+        return partial(DebugExecutor, program, kernels, constants)
+    if artifact.executable is None or (kernels.pool is None and artifact.executor != "aot"):
+        return partial(ProgramInterpreter, program, kernels, constants)
+    compiled = CompiledProgram(program, artifact.executable, kernels, constants)
+    return partial(CompiledExecutor, compiled)
 
 
 class _Slot:

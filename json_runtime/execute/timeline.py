@@ -1,7 +1,6 @@
 """Timing each step of a program as it was built: the same kernels, sharing the same memory.
 
-Consecutive native calls, which a normal run makes in one go, are made one by one, and a device is
-synchronised after each piece of its work.
+The interpreter makes the calls one by one, and synchronises a device after each piece of its work.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,10 +9,10 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from core_ir.types import Array
 from json_runtime.execute.inputs import InputBinder
-from json_runtime.execute.steps import Step, StepMaker
-from json_runtime.execute.vm import Action, Translator, VmExecutor
+from json_runtime.execute.interpreter import Observer, ProgramInterpreter
+from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.steps import Step
 from json_runtime.format.artifact import Artifact
 from json_runtime.format.program import Call, Copy, Program, Straight, walk
 from json_runtime.format.sizes import Sizes
@@ -48,14 +47,13 @@ def timed(
     with ExitStack() as cleanup:
         devices = start_devices(artifact, device_options, constants, cleanup)
         kernels = Kernels(artifact, constants, devices, threads, cleanup)
-        timer = _Timer(artifact.program, kernels, constants)
-        executor = VmExecutor(artifact.program, kernels, constants, timer)
+        timer = _Timer(artifact.program, kernels)
+        executor = ProgramInterpreter(artifact.program, kernels, constants, timer)
 
         def run(feeds: Mapping[str, Any]) -> list[TimedStep]:
             timer.spans.clear()
-            _activated(
-                list(devices.values()), partial(executor.run, bind_inputs(feeds)), timer.spans
-            )
+            job = partial(executor.run, bind_inputs(feeds), Outputs())
+            _activated(list(devices.values()), job, timer.spans)
             return timer.spans.copy()
 
         yield run
@@ -79,27 +77,13 @@ def _activated(
     spans.append(TimedStep(DeviceHook(first.name, "deactivate"), done, perf_counter(), {}))
 
 
-class _Timer(Translator):
-    def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
-        super().__init__(program, kernels, constants)
+class _Timer(Observer):
+    def __init__(self, program: Program, kernels: Kernels) -> None:
+        self._program, self._kernels = program, kernels
         self.spans: list[TimedStep] = []
         self._positions = {id(each): i for i, each in enumerate(walk(program.instructions))}
-        self._sizes: Sizes = {}
 
-    def _basic_block(self, basic_block: list[Straight], fresh: list[int]) -> Action:
-        action = super()._basic_block(basic_block, fresh)
-
-        def run(registers: Registers, sizes: Sizes) -> None:
-            self._sizes = sizes.copy()
-            action(registers, sizes)
-
-        return run
-
-    def _steps(self, maker: StepMaker, basic_block: list[Straight]) -> Iterator[Step]:
-        for instruction in basic_block:
-            yield from (self._timed(step, instruction) for step in maker.steps([instruction]))
-
-    def _timed(self, step: Step, instruction: Straight) -> Step:
+    def step(self, instruction: Straight, step: Step, sizes: Sizes) -> Step:
         position, device = self._positions[id(instruction)], self._busy_device(instruction)
 
         def timed_step(registers: Registers) -> None:
@@ -107,7 +91,7 @@ class _Timer(Translator):
             step(registers)
             if device:
                 device.synchronise()
-            self.spans.append(TimedStep(position, start, perf_counter(), self._sizes))
+            self.spans.append(TimedStep(position, start, perf_counter(), sizes))
 
         return timed_step
 

@@ -14,7 +14,8 @@ from core_ir.errors import ArtifactError, ModelError, OptionError
 from core_ir.types import HOST
 from json_runtime.format.archive import read_archive, write_archive
 from json_runtime.format.constants import ConstantStore, StoredConstant
-from json_runtime.format.program import Program
+from json_runtime.format.executable import Executable, FrameLayout
+from json_runtime.format.program import Constant, Program
 from json_runtime.format.records import (
     Natural,
     Record,
@@ -28,11 +29,14 @@ from json_runtime.format.verify_program import verify_program
 from json_runtime.module import RuntimeModule
 from json_runtime.system.allocation import chunks
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_OLDEST_VERSION = 2
 
 _MAIN = "main"
 _MANIFEST = "manifest.json"
 _PROGRAM = "program.json"
+_MACHINE, _CODE, _FRAME = "executable/machine", "executable/code", "executable/frame"
+_LAYOUT = "executable/layout.json"
 _MODULE = "modules/{}"
 _BLOB = "constants/{}"
 
@@ -64,6 +68,8 @@ class Artifact:
     """For `main` and each region, by device."""
     versions: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """Of each of `packages`, by its own name."""
+    executable: Executable | None = field(default=None, kw_only=True, repr=False)
+    """The compiled Program. Without one, it is interpreted."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file. If that fails, whatever was at `path` stays as it was."""
@@ -73,6 +79,9 @@ class Artifact:
             _MANIFEST: [encode(_manifest_of(self))],
             _PROGRAM: [encode(self.program)],
         }
+        if compiled := self.executable:
+            members |= {_MACHINE: [compiled.machine.data], _CODE: [compiled.code]}
+            members |= {_FRAME: [compiled.frame], _LAYOUT: [encode(compiled.layout)]}
         members |= {_MODULE.format(i): [module.data] for i, module in enumerate(self.modules)}
         members |= {_BLOB.format(i): chunks(blob) for i, blob in enumerate(self.constants.blobs)}
         write_archive(Path(path), members)
@@ -106,6 +115,7 @@ class _Manifest(Record, frozen=True):
     baked: tuple[str, ...]
     functions: dict[str, dict[str, MemoryUsage]]
     versions: dict[str, str] = {}  # noqa: RUF012 - msgspec copies it for each record
+    machine: _ModuleEntry | None = None
 
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
@@ -129,6 +139,7 @@ def _manifest_of(artifact: Artifact) -> _Manifest:
         tuple(sorted(artifact.baked)),
         {name: dict(usage) for name, usage in artifact.functions.items()},
         dict(artifact.versions),
+        _ModuleEntry.of(artifact.executable.machine) if artifact.executable else None,
     )
 
 
@@ -138,7 +149,14 @@ def _from_members(members: Mapping[str, memoryview]) -> Artifact:
             raise ArtifactError(f"it has no member {name!r}")
         return members[name]
 
-    manifest = decode_versioned(member(_MANIFEST), _Manifest, FORMAT_VERSION, "its manifest")
+    def executable(machine: _ModuleEntry) -> Executable:
+        data, code, frame = (bytes(member(name)) for name in (_MACHINE, _CODE, _FRAME))
+        layout = decode(member(_LAYOUT), FrameLayout, "its compiled program")
+        return Executable(machine.with_data(data), code, frame, layout)
+
+    manifest = decode_versioned(
+        member(_MANIFEST), _Manifest, FORMAT_VERSION, "its manifest", _OLDEST_VERSION
+    )
     blob_count = max((entry.blob + 1 for entry in manifest.constants.values()), default=0)
     blobs = [np.frombuffer(member(_BLOB.format(i)), np.uint8) for i in range(blob_count)]
     return Artifact(
@@ -151,6 +169,7 @@ def _from_members(members: Mapping[str, memoryview]) -> Artifact:
         manifest.packages,
         manifest.functions,
         versions=manifest.versions,
+        executable=executable(manifest.machine) if manifest.machine else None,
     )
 
 
@@ -172,6 +191,25 @@ def _verify(artifact: Artifact) -> None:
         arities |= module.symbols
     verify_program(artifact.program, arities, store.types)
     _verify_totals(artifact)
+    if artifact.executable:
+        _verify_layout(artifact.executable, artifact.program, arities)
+
+
+def _verify_layout(executable: Executable, program: Program, arities: Mapping[str, int]) -> None:
+    """Check that the compiled program is this one's. Its code is trusted, as machine code is."""
+    layout, slots = executable.layout, len(executable.frame) // 8
+    ports = zip(
+        (*layout.inputs, *layout.outputs), (*program.inputs, *program.outputs), strict=False
+    )
+    if not (
+        len(executable.machine.symbols) == 1
+        and arities.keys() >= set(layout.kernels)
+        and list(layout.constants) == program.positions(Constant)
+        and (len(layout.inputs), len(layout.outputs)) == (len(program.inputs), len(program.outputs))
+        and len(layout.cells) == 1 + len(program.devices)
+        and all(port + len(spec.shape) < slots for port, spec in ports)
+    ):
+        raise ArtifactError("its program and its compiled program disagree")
 
 
 def _verify_totals(artifact: Artifact) -> None:

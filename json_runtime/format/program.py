@@ -3,7 +3,8 @@
 Instructions name buffers by their positions in the table. A *basic block* is a longest run of
 instructions with no control among them, so all of its sizes are known when it starts. A *static*
 program has no symbolic size, and its memory is planned when it is linked. It is one block or, for
-the aot executor, also has `If`s that pass nothing to their bodies and share all buffers with them.
+the aot executor, also has `If`s and `While`s that share all buffers with their bodies. Those carry
+nothing, and a `While` writes its rows into the memory that its outputs have already.
 
 A run activates `Program.devices` in order, follows the instructions, and deactivates them in
 reverse. After a failure, it closes the device that is open, and then deactivates as usual.

@@ -78,9 +78,14 @@ def decode(data: bytes | memoryview, kind: type[T], what: str) -> T:
         raise ArtifactError(f"{what} is malformed: {error}") from None
 
 
-def decode_versioned(data: bytes | memoryview, kind: type[T], version: int, what: str) -> T:
-    """Decode an object that has a field `version`, which is read before anything else is."""
-    if (found := decode(data, _Versioned, what).version) != version:
+def decode_versioned(
+    data: bytes | memoryview, kind: type[T], version: int, what: str, oldest: int | None = None
+) -> T:
+    """Decode an object that has a field `version`, which is read before anything else is.
+
+    With `oldest`, the versions from that one on are read as `version` is.
+    """
+    if not (oldest or version) <= (found := decode(data, _Versioned, what).version) <= version:
         advice = "upgrade byoc" if found > version else "build the model again"
         raise ArtifactError(
             f"{what} has format version {found}, and this byoc reads version {version}: {advice}"

@@ -5,13 +5,17 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from core_ir.dim import MAX_SIZE, Symbol, as_symbol, evaluate, symbols
+from core_ir.dim import MAX_SIZE, Symbol, evaluate, symbols
 from core_ir.errors import ByocError, InputError, ModelError, RunError
 from core_ir.types import TensorType
+from json_runtime.format.failures import input_extents, negative_extent, text_of, unmet
 from json_runtime.format.program import Check, Input, Relation
-from json_runtime.format.records import Tensor, described, from_size
+from json_runtime.format.records import Tensor, from_size
 
 Sizes: TypeAlias = dict[Symbol, int]
+
+OVERFLOW = 2**62
+"""The compiled Program's arithmetic saturates here, far beyond any size that can work."""
 
 _HOLDS: Mapping[Relation, Callable[[int, int], bool]] = {
     "==": operator.eq,
@@ -27,26 +31,15 @@ def symbols_in(sizes: Iterable[int | str]) -> tuple[Symbol, ...]:
 
 def sizes_of_inputs(inputs: Sequence[Input], shapes: Sequence[tuple[int, ...]]) -> Sizes:
     """Read the symbolic sizes off input shapes of the right ranks, and refuse any that disagree."""
-    extents = [
-        (f"axis {axis} of the input {spec.name!r}", size, extent)
-        for spec, shape in zip(inputs, shapes, strict=True)
-        for axis, (size, extent) in enumerate(zip(spec.shape, shape, strict=True))
-        if isinstance(size, str)
-    ]
-    sizes: Sizes = {}
-    sources: dict[int | str, str] = {}
-    for where, size, extent in extents:
+    extents = [(each, shapes[each.input][each.axis]) for each in input_extents(inputs)]
+    for each, extent in extents:
         if extent > MAX_SIZE:
-            raise InputError(f"{where} is {extent} long, and the limit is {MAX_SIZE}")
-        if (symbol := as_symbol(from_size(size))) and symbol not in sizes:
-            sizes[symbol], sources[size] = extent, f" on {where}"
+            raise InputError(text_of(each.too_long(extent)))
+    sizes = {each.defines: extent for each, extent in extents if each.defines}
     resolver = SizeResolver(sizes, InputError)
-    for where, size, extent in extents:
-        if (expected := resolver.value(size)) != extent:
-            raise InputError(
-                f"{where} is {extent} long, but must be {size},"
-                f" which is {expected}{sources.get(size, '')}"
-            )
+    for each, extent in extents:
+        if (expected := resolver.value(each.size)) != extent:
+            raise InputError(text_of(each.mismatch(extent, expected)))
     return sizes
 
 
@@ -81,27 +74,14 @@ class SizeResolver:
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = tuple(map(self.value, tensor.shape))
         if shape and min(shape) < 0:
-            raise self._refusal(
-                f"a tensor {tensor.type} cannot exist, as {self._of(*tensor.shape)}"
-            )
+            raise self._refusal(text_of(negative_extent(tensor, self.value)))
         return shape
 
     def check(self, check: Check) -> None:
         left, right = self.value(check.left), self.value(check.right)
         if _HOLDS[check.relation](left, right):
             return
-        needed, hint = f"{check.left} {check.relation} {check.right}", ""
-        if check.relation == "stretches to":
-            needed = f"{check.left} to be 1 or {check.right}"
-        elif check.relation == "bytes within":
-            needed, hint = f"a tensor of at most {right} bytes", f", which makes {left}"
-        elif check.relation == "==" and any(
-            isinstance(size, str) and self.value(size) == 1 for size in (check.left, check.right)
-        ):
-            hint = " (a size broadcasts only if it is fixed at 1 in the build)"
-        node, found = described(check.origins, "the model"), self._of(check.left, check.right)
-        raise self._refusal(f"{node} needs {needed}, but {found}{hint}")
-
-    def _of(self, *sizes: int | str) -> str:
-        """Say what values the symbols in these sizes have, for a message."""
-        return " and ".join(f"{s.text} is {self._sizes[s]}" for s in symbols_in(sizes))
+        is_one = any(isinstance(s, str) and self.value(s) == 1 for s in (check.left, check.right))
+        hints = {"==": is_one, "bytes within": left < OVERFLOW}
+        message = unmet(check, self.value, with_hint=hints.get(check.relation, False))
+        raise self._refusal(text_of(message))

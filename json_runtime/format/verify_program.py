@@ -101,8 +101,8 @@ def _instruction_fault(
             return _copy_fault(program.buffers[source], program.buffers[target])
         case Open(device) | Close(device) if device not in devices:
             return f"names the device {device!r}, which holds no buffer"
-        case BindSizes() | While() if program.is_static:
-            return "is control flow, in a program whose memory is planned"
+        case BindSizes() if program.is_static:
+            return "binds sizes, in a program whose memory is planned"
         case BindSizes() | If() | While() if len(bodies) != _BODY_COUNTS[type(instruction)]:
             return f"has {len(bodies)} bodies"
     return None

@@ -2,17 +2,33 @@
 
 Blocks are placed one by one, each at the lowest offset that is free for all its life, in order of
 bytes times lifetime. Those that end above the lower bound gain priority, and another round starts.
+
+Blocks of open sizes are planned so at a few trial sizes, and only the order in which they lie on
+top of each other is kept. Their offsets are then sums and maxima of their sizes.
 """
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
-from json_runtime.format.program import Program, Scratch, Straight, buffers_of
-from json_runtime.format.sizes import SizeResolver
+from core_ir.errors import RunError
+from json_runtime.format.program import (
+    Body,
+    Control,
+    Input,
+    Output,
+    Program,
+    Register,
+    Scratch,
+    Straight,
+    buffers_of,
+)
+from json_runtime.format.sizes import SizeResolver, symbols_in
 from json_runtime.system.allocation import align_up
 
 T = TypeVar("T", bound=Hashable)
@@ -21,7 +37,14 @@ _PROMOTION = 1.3
 _MAX_ROUNDS = 64
 _MAX_PLACEMENTS = 60_000
 """Over all rounds but the first, so that a huge program costs little more than one round."""
-_PRECEDENTS = 4
+_TRIAL_SIZES = (128, 8, 2048)
+"""What every symbol is in each trial."""
+_TRIAL_ROUNDS = 8
+_GOOD_ENOUGH = 1.05
+"""An order that is this near to the lower bound in every trial ends the search."""
+
+Stacking: TypeAlias = Sequence[tuple[int, Sequence[int]]]
+"""Blocks by their indices, lowest first, each with those that it rests on."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +76,27 @@ def lifetimes(steps: Iterable[Iterable[T]]) -> dict[T, tuple[int, int]]:
     return spans
 
 
+def register_lives(
+    program: Program, body: Body, parts: Sequence[Sequence[Straight] | Control]
+) -> list[tuple[list[int], list[int]]]:
+    """Liveness of the inputs, outputs and registers of a body that is divided into `parts`.
+
+    For each part, and then for the results: those that it is the first to name, and the last.
+    """
+
+    def named(positions: Iterable[int]) -> list[int]:
+        roots = map(program.root, positions)
+        return [i for i in roots if isinstance(program.buffers[i], Input | Output | Register)]
+
+    groups = ([part] if isinstance(part, Control) else part for part in parts)
+    steps = [body.params, *((i for each in g for i in buffers_of(each)) for g in groups)]
+    lives: list[tuple[list[int], list[int]]] = [([], []) for _ in range(len(steps) + 1)]
+    for position, (first, last) in lifetimes(map(named, [*steps, body.results])).items():
+        lives[first][0].append(position)
+        lives[last or 1][1].append(position)
+    return lives[1:]
+
+
 def peak_bytes(blocks: Sequence[Block]) -> int:
     """The largest sum of bytes alive at once, which no plan can beat."""
     changes = [0] * (_step_count(blocks) + 1)
@@ -62,12 +106,12 @@ def peak_bytes(blocks: Sequence[Block]) -> int:
     return max(accumulate(changes))
 
 
-def plan_memory(blocks: Sequence[Block]) -> MemoryPlan:
+def plan_memory(blocks: Sequence[Block], rounds: int = _MAX_ROUNDS) -> MemoryPlan:
     """Place blocks so that no two that are alive at the same step overlap."""
     bound = peak_bytes(blocks)
     priorities = [float(block.padded_bytes * (block.last - block.first + 1)) for block in blocks]
     best = plan = _place(blocks, priorities)
-    for _ in range(min(_MAX_ROUNDS, _MAX_PLACEMENTS // max(len(blocks), 1))):
+    for _ in range(min(rounds, _MAX_PLACEMENTS // max(len(blocks), 1))):
         if best.nbytes <= bound:
             break
         for i, block in enumerate(blocks):
@@ -78,15 +122,36 @@ def plan_memory(blocks: Sequence[Block]) -> MemoryPlan:
     return best
 
 
-def restack(blocks: Sequence[Block], like: MemoryPlan) -> MemoryPlan:
-    """Place blocks on top of each other as they lie in a plan for other sizes, in far less time."""
-    heights, offsets = [0] * _step_count(blocks), [0] * len(blocks)
-    for i in sorted(range(len(blocks)), key=like.offsets.__getitem__):
-        block = blocks[i]
-        life = slice(block.first, block.last + 1)
-        offsets[i] = align_up(max(heights[life]), block.alignment)
-        heights[life] = [offsets[i] + block.padded_bytes] * (life.stop - life.start)
-    return MemoryPlan(tuple(offsets), max(heights, default=0))
+def stacking_of(blocks: Sequence[Block], plan: MemoryPlan) -> Stacking:
+    """Find how a plan lays blocks on top of each other."""
+    tops, stacking = [-1] * _step_count(blocks), []
+    for i in sorted(range(len(blocks)), key=plan.offsets.__getitem__):
+        life = slice(blocks[i].first, blocks[i].last + 1)
+        stacking.append((i, sorted(set(tops[life]) - {-1})))
+        tops[life] = [i] * (life.stop - life.start)
+    return stacking
+
+
+def restack(blocks: Sequence[Block], stacking: Stacking) -> MemoryPlan:
+    """Place blocks on top of each other as they lie in a plan for other sizes."""
+    offsets, ends = [0] * len(blocks), [0] * len(blocks)
+    for i, below in stacking:
+        offsets[i] = align_up(max((ends[j] for j in below), default=0), blocks[i].alignment)
+        ends[i] = offsets[i] + blocks[i].padded_bytes
+    return MemoryPlan(tuple(offsets), max(ends, default=0))
+
+
+def best_stacking(trials: Sequence[Sequence[Block]]) -> Stacking:
+    """Find the order that wastes least in its worst trial. Each has the same blocks, resized."""
+    bounds = list(map(peak_bytes, trials))
+    candidates = []
+    for blocks in trials:
+        stacking = stacking_of(blocks, plan_memory(blocks, _TRIAL_ROUNDS))
+        waste = max(restack(t, stacking).nbytes / b for t, b in zip(trials, bounds, strict=True))
+        candidates.append((waste, stacking))
+        if waste <= _GOOD_ENOUGH:
+            break
+    return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
 @dataclass(frozen=True)
@@ -101,41 +166,53 @@ class ArenaPlanner:
     """Plans the scratch buffers of one basic block. Each is live for as long as any view of it."""
 
     def __init__(self, program: Program, basic_block: Sequence[Straight]) -> None:
-        self._scratch: dict[str, dict[int, tuple[Scratch, tuple[int, int]]]] = {}
-        spans = lifetimes(map(program.root, buffers_of(instruction)) for instruction in basic_block)
-        for position, span in spans.items():
+        self.scratch: dict[str, dict[int, Scratch]] = {}
+        """By device and position. A block's index is its buffer's place here."""
+        self._spans = lifetimes(map(program.root, buffers_of(each)) for each in basic_block)
+        for position in self._spans:
             if isinstance(buffer := program.buffers[position], Scratch):
-                self._scratch.setdefault(buffer.device, {})[position] = buffer, span
-        self._precedents: dict[str, deque[tuple[MemoryPlan, int]]] = defaultdict(
-            lambda: deque(maxlen=_PRECEDENTS)
-        )
-        """The latest plans that were searched for, each with its lower bound."""
+                self.scratch.setdefault(buffer.device, {})[position] = buffer
+        self._stackings: dict[str, Stacking | None] = {}
 
     def blocks(self, device: str, sizes: SizeResolver) -> list[Block]:
-        return [
-            Block(sizes.nbytes(buffer), buffer.alignment, *span)
-            for buffer, span in self._scratch.get(device, {}).values()
-        ]
+        return self._blocks(device, sizes.nbytes)
+
+    def stacking(self, device: str) -> Stacking | None:
+        """The one order for a device's buffers at any sizes, or None if no size is open."""
+        if device not in self._stackings:
+            symbols = symbols_in(size for b in self.scratch[device].values() for size in b.shape)
+            trials = [
+                self._blocks(device, partial(_trial_bytes, SizeResolver(dict.fromkeys(symbols, n))))
+                for n in (_TRIAL_SIZES if symbols else ())
+            ]
+            self._stackings[device] = best_stacking(trials) if trials else None
+        return self._stackings[device]
 
     def place(self, sizes: SizeResolver) -> ArenaLayout:
         offsets: dict[int, int] = {}
         arenas = {}
-        for device, positions in self._scratch.items():
-            plan = self._plan(device, self.blocks(device, sizes))
+        for device, positions in self.scratch.items():
+            plan = self.plan(device, sizes)
             offsets.update(zip(positions, plan.offsets, strict=True))
             arenas[device] = plan.nbytes
         return ArenaLayout(offsets, arenas)
 
-    def _plan(self, device: str, blocks: Sequence[Block]) -> MemoryPlan:
-        """Reuse an earlier plan's order if it comes as near to the lower bound, or else search."""
-        bound = peak_bytes(blocks)
-        for precedent, its_bound in self._precedents[device]:
-            if (plan := restack(blocks, precedent)).nbytes * its_bound <= precedent.nbytes * bound:
-                return plan
-        plan = plan_memory(blocks)
-        if bound:
-            self._precedents[device].appendleft((plan, bound))
-        return plan
+    def plan(self, device: str, sizes: SizeResolver) -> MemoryPlan:
+        blocks, stacking = self.blocks(device, sizes), self.stacking(device)
+        return plan_memory(blocks) if stacking is None else restack(blocks, stacking)
+
+    def _blocks(self, device: str, nbytes: Callable[[Scratch], int]) -> list[Block]:
+        return [
+            Block(nbytes(buffer), buffer.alignment, *self._spans[position])
+            for position, buffer in self.scratch.get(device, {}).items()
+        ]
+
+
+def _trial_bytes(sizes: SizeResolver, buffer: Scratch) -> int:
+    """A buffer's bytes at trial sizes. One that those do not suit still needs a place."""
+    with suppress(RunError):
+        return max(sizes.nbytes(buffer), 1)
+    return 1
 
 
 def stored_layout(program: Program) -> ArenaLayout:

@@ -1,15 +1,17 @@
 """Starting the runtimes that an artifact needs, and loading its modules into them."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
-from core_ir.errors import PluginError
+from core_ir.errors import ByocError, PluginError, RunError
 from core_ir.types import HOST, Array
 from json_runtime.format.artifact import Artifact
-from json_runtime.module import HostRuntime, Kernel, Runtime, RuntimeModule
+from json_runtime.format.program import Call
+from json_runtime.format.records import described
+from json_runtime.module import HostRuntime, Kernel, PythonKernel, Runtime, RuntimeModule
 from json_runtime.native import CONTEXT_VERSION, Context, NativeKernel, ThreadPool
 from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.plugin.discovery import RUNTIMES
@@ -26,6 +28,24 @@ class LoadedKernel:
     lock: "threading.Lock | None"
     """To be held around each call, if its runtime is not re-entrant."""
 
+    def call_python(self, call: Call, buffers: Sequence[Any], dims: Sequence[int]) -> None:
+        """Call a Python kernel, and blame the call's nodes for what it raises."""
+        try:
+            cast(PythonKernel, self.kernel)(buffers, dims)
+        except ByocError:
+            raise
+        except Exception as error:
+            raise RunError(
+                f"{described(call.origins, call.symbol)}:"
+                f" the runtime {self.module.runtime!r} raised {error!r}"
+            ) from error
+
+    def failure(self, call: Call, status: int) -> RunError:
+        """The error for a status that a native kernel returned."""
+        messages = self.module.messages
+        message = messages[status - 1] if 0 < status <= len(messages) else f"status {status}"
+        return RunError(f"{described(call.origins, call.symbol)}: {message}")
+
 
 class Kernels:
     """The kernels of one loaded model. Unwinding `cleanup` closes their runtimes."""
@@ -40,7 +60,7 @@ class Kernels:
     ) -> None:
         self.threads, self.devices = threads, devices
         self.by_symbol: dict[str, LoadedKernel] = {}
-        self._packages = artifact.packages
+        self._artifact = artifact
         self._cleanup = cleanup
         self._started: dict[tuple[str, str], _Started] = {}
         for module in artifact.modules:
@@ -50,16 +70,28 @@ class Kernels:
         with RUNTIMES.loading(artifact.host_runtime, artifact):
             self.pool = self._thread_pool(artifact.host_runtime) if is_native else None
 
-    def context(self, device: str, state: int = 0) -> Context:
-        """Make a context for native kernels that run on this device, and have this `state`."""
+    def context(self, loaded: LoadedKernel) -> Context:
+        """Make the context of a native kernel."""
         assert self.pool is not None
+        device, state = loaded.module.device, cast(NativeKernel, loaded.kernel).state
         handle = None if device == HOST else self.devices[device].device.handle
         pool = self.pool.parallel_for, self.pool.state
         return Context(CONTEXT_VERSION, self.threads, *pool, 0, handle, state)
 
+    def load_machine(self, module: RuntimeModule) -> NativeKernel:
+        """Load the machine that runs the compiled Program."""
+        with RUNTIMES.loading(module.runtime, self._artifact):
+            self._load(module, {})
+        (symbol,) = module.symbols
+        if not isinstance(kernel := self.by_symbol[symbol].kernel, NativeKernel):
+            raise PluginError(
+                f"the runtime {module.runtime!r} gave no native kernel for {symbol!r}"
+            )
+        return kernel
+
     def _start(self, name: str, device: str = HOST) -> _Started:
         if (name, device) not in self._started:
-            runtime_type = RUNTIMES.find(name, self._packages.get(name))
+            runtime_type = RUNTIMES.find(name, self._artifact.packages.get(name))
             with blaming(name, "starting", "runtime"):
                 runtime = runtime_type(self.threads)
             self._cleanup.callback(_close, name, runtime)

@@ -1,6 +1,6 @@
 """The life of a host's native thread pool: its memory and its threads, through `fork` too.
 
-The host's library defines `byoc_parallel_for` and `byoc_run_calls` (see `native`), and:
+The host's library defines `byoc_parallel_for` (see `native`), and:
 
     void byoc_pool_init(void *state, int64 threads);    the state is zero before this
     void *byoc_worker(void *state);                     the body of each thread
@@ -39,7 +39,7 @@ class WorkerThreads:
         nbytes = STATE_BYTES + threads * STATE_BYTES_PER_THREAD
         self._memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         state = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.pool = ThreadPool(state, address("byoc_parallel_for"), address("byoc_run_calls"))
+        self.pool = ThreadPool(state, address("byoc_parallel_for"))
         self._started: list[int] = []
         # The finalizer holds the memory, which must outlive the workers.
         stop = _Stop(address("byoc_pool_stop"))

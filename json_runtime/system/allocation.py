@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from core_ir.errors import RunError
-from core_ir.types import Array, TensorType
+from core_ir.types import MAX_BYTES, Array, TensorType
 
 ALIGNMENT = 64
 """Of constants, and of the tensors in a workspace: a cache line, and the widest vector."""
@@ -21,6 +21,13 @@ POISON = 0xFF
 _HUGE_PAGE = 2 << 20
 _CHUNK_BYTES = 1 << 20
 _start_of = (ctypes.c_char * 0).from_buffer
+
+
+class _Window(ctypes.Array[ctypes.c_char]):
+    """Memory from some address on, as far as any tensor reaches."""
+
+    _type_, _length_ = ctypes.c_char, MAX_BYTES
+    owner: object
 
 
 def align_up(offset: int, alignment: int) -> int:
@@ -41,6 +48,20 @@ def allocate(nbytes: int) -> Array:
     memory = np.frombuffer(pages, np.uint8)
     start = -address_of(memory) % alignment
     return memory[start : start + nbytes]
+
+
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise RunError(f"cannot allocate {dtype}{list(shape)}: {error}") from None
+
+
+def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> Array:
+    """The dense array at an address. It keeps `owner` alive, which must keep the memory so."""
+    window: Any = _Window.from_address(address)
+    window.owner = owner
+    return np.ndarray(shape, dtype, window)
 
 
 def view(memory: Array, type_: TensorType, offset: int = 0) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` adds 15 µs of enum lookups
+import ctypes
 import math
 import os
 import threading
@@ -37,6 +38,27 @@ def new_lock() -> threading.Lock:
 def _free(lock: Any) -> None:
     # As `logging` does. `release` would miss a lock that a waiter had won but not yet marked.
     lock._at_fork_reinit()
+
+
+def _libc_function(name: str) -> int:
+    return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+
+
+class Mutex:
+    """A lock for native code, which passes its address to the functions at `LOCK` and `UNLOCK`.
+
+    Like one of `new_lock`, it is free in a forked child.
+    """
+
+    LOCK, UNLOCK = _libc_function("pthread_mutex_lock"), _libc_function("pthread_mutex_unlock")
+
+    def __init__(self) -> None:
+        self._state = (ctypes.c_int64 * 8)()  # all zeros is PTHREAD_MUTEX_INITIALIZER
+        self.address = ctypes.addressof(self._state)
+        after_fork(self, Mutex._clear)
+
+    def _clear(self) -> None:
+        ctypes.memset(self._state, 0, ctypes.sizeof(self._state))
 
 
 def _repair_all() -> None:

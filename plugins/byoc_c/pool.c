@@ -89,14 +89,3 @@ int32_t byoc_parallel_for(byoc_context *context, byoc_task *task, void *closure,
     pthread_mutex_unlock(&pool->lock);
     return status;
 }
-
-int32_t byoc_run_calls(const byoc_call *calls, int64_t count, byoc_context *context) {
-    for (int64_t row = 0; row < count; row++) {
-        const int32_t status = calls[row].kernel(calls[row].buffers, calls[row].dims, context);
-        if (status != 0) {
-            context->failed_call = row;
-            return status;
-        }
-    }
-    return 0;
-}

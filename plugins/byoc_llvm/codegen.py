@@ -2,14 +2,14 @@
 
 import hashlib
 import logging
-from functools import partial
+from functools import cache, partial
 
 from byoc.cache import DiskCache
 from byoc.generated import Generated
 from byoc.provisional import Machine, lower_module
 from byoc_llvm.assembly import byte_dot_of
 from byoc_llvm.compiler import TOOLCHAIN, compile_object
-from byoc_llvm.cpu import Cpu, find_cpu
+from byoc_llvm.cpu import LEVELS, Cpu, find_cpu
 from byoc_llvm.render import ENTRY, render
 from core_ir.graph import IRModule
 from core_ir.loops.ir import Kernel
@@ -34,25 +34,25 @@ def generate(module: IRModule, cpu_name: str, winograd: bool) -> Generated:
     return lowered.generated(list(compiled.values()), symbols)
 
 
+@cache
 def compile_program(function: Kernel, cpu_name: str) -> RuntimeModule:
-    """Compile the Program's function, unoptimised: each thousand calls would take seconds."""
+    """Compile the kernel that runs Programs, for every CPU of this one's architecture."""
+    architecture = find_cpu(cpu_name).level.architecture
+    *_, plainest = (name for name, level in LEVELS.items() if level.architecture == architecture)
     compiled: dict[str, RuntimeModule] = {}
-    symbol = _compile_once(function, find_cpu(cpu_name), compiled, optimise=False)
-    return compiled[symbol]
+    return compiled[_compile_once(function, find_cpu(plainest), compiled)]
 
 
-def _compile_once(
-    kernel: Kernel, cpu: Cpu, compiled: dict[str, RuntimeModule], *, optimise: bool = True
-) -> str:
+def _compile_once(kernel: Kernel, cpu: Cpu, compiled: dict[str, RuntimeModule]) -> str:
     """Compile a kernel into `compiled`, unless it is there. Returns its symbol, a digest of it."""
     rendered = render(kernel, cpu)
     symbol = f"llvm_{hashlib.sha256(repr(rendered).encode()).hexdigest()[:16]}"
     if symbol not in compiled:
         text = rendered.text.replace(ENTRY, symbol)
-        make = partial(compile_object, text, cpu.level, optimise=optimise)
+        make = partial(compile_object, text, cpu.level)
         compiled[symbol] = RuntimeModule(
             runtime="llvm",
-            data=_OBJECTS.get((text, cpu.level, optimise, TOOLCHAIN), bytes, make),
+            data=_OBJECTS.get((text, cpu.level, TOOLCHAIN), bytes, make),
             symbols={symbol: len(kernel.buffers)},
             messages=rendered.messages,
             cpu_features=cpu.level.needs,

@@ -7,7 +7,6 @@
 ; A job is over when its chunks are done, whether or not every worker has woken up for it.
 
 %Context = type { i32, i32, ptr, ptr, i64 }
-%Call = type { ptr, ptr, ptr }
 
 ; Each part has cache lines of its own.
 %Job = type { i64, ptr, ptr, i64, i64, i64, [10 x i64] } ; number, task, closure, count, chunks, threads
@@ -35,32 +34,6 @@ define void @byoc_pool_stop(ptr %pool) {
   store atomic i32 1, ptr %stop.at seq_cst, align 4
   call void @announce(ptr %pool)
   ret void
-}
-
-define i32 @byoc_run_calls(ptr %calls, i64 %count, ptr %context) {
-entry:
-  br label %test
-test:
-  %row = phi i64 [0, %entry], [%next, %run]
-  %more = icmp slt i64 %row, %count
-  br i1 %more, label %run, label %done
-run:
-  %kernel.at = getelementptr %Call, ptr %calls, i64 %row, i32 0
-  %buffers.at = getelementptr %Call, ptr %calls, i64 %row, i32 1
-  %sizes.at = getelementptr %Call, ptr %calls, i64 %row, i32 2
-  %kernel = load ptr, ptr %kernel.at
-  %buffers = load ptr, ptr %buffers.at
-  %sizes = load ptr, ptr %sizes.at
-  %status = call i32 %kernel(ptr %buffers, ptr %sizes, ptr %context)
-  %next = add i64 %row, 1
-  %ok = icmp eq i32 %status, 0
-  br i1 %ok, label %test, label %failed
-failed:
-  %failed.at = getelementptr %Context, ptr %context, i64 0, i32 4
-  store i64 %row, ptr %failed.at
-  ret i32 %status
-done:
-  ret i32 0
 }
 
 define i32 @byoc_parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) {

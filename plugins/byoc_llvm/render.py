@@ -180,6 +180,8 @@ class _Body:
                 self._statement(ir.Assign(variable, value), done)
             case ir.Define(name, value) | ir.DefineIndex(name, value):
                 self.names[name] = self._value(value, done).name
+            case ir.DefineBuffer(buffer, pointer):
+                self.names[buffer] = f.named(f"inttoptr {self._value(pointer, done)} to ptr")
             case ir.Assign(variable, value):
                 f.do(f"store {self._value(value, done)}, ptr {self.names[variable]}")
             case ir.Allocate(buffer, size):
@@ -189,7 +191,8 @@ class _Body:
                 self._store(statement, done)
             case ir.CopyBytes(target, source, nbytes):
                 pointers = (f"ptr {self._address(*address)}" for address in (target, source))
-                f.call_void("llvm.memcpy.p0.p0.i64", *pointers, f"i64 {nbytes}", "i1 false")
+                length = f"i64 {self.index(nbytes)}"
+                f.call_void("llvm.memcpy.p0.p0.i64", *pointers, length, "i1 false")
             case ir.Prefetch(buffer, offset):
                 address = f"ptr {self._address(buffer, offset)}"
                 f.call_void("llvm.prefetch.p0", address, "i32 0", "i32 2", "i32 1")
@@ -198,9 +201,20 @@ class _Body:
             case ir.If(condition, body):
                 with self._when(self._value(condition, done)):
                     self.block(body)
+            case ir.While():
+                self._repeat(statement)
             case ir.Fail(message):
                 f.do(f"ret i32 {self.messages.status(message)}")
                 f.start(f.fresh("unreachable"))
+
+    def _repeat(self, loop: ir.While) -> None:
+        top = self.f.fresh("while")
+        self.f.do(f"br label %{top}")
+        self.f.start(top)
+        with self._when(self._value(loop.condition, {})):
+            self.block(loop.body)
+            self.f.do(f"br label %{top}")
+            self.f.start(self.f.fresh("unreachable"))
 
     def _store(self, store: ir.Store, done: dict[Expr, LlvmValue]) -> None:
         value = self._value(store.value, done)
@@ -242,7 +256,7 @@ class _Body:
                     vector = f.value(type_, f"insertelement {vector}, {scalar}, i32 {lane}")
                 return vector
             case ir.Invoke():
-                return self._invoke(expr)
+                return self._invoke(expr, done)
             case ir.Shuffle():
                 return self._shuffle(expr, [self._value(v, done) for v in expr.vectors])
         assert isinstance(expr, Apply)
@@ -268,24 +282,10 @@ class _Body:
         choices = f"[{mixed.name}, %{taken}], [{usual.name}, %{skipped}]"
         return f.value(usual.type, f"phi {usual.type} {choices}")
 
-    def _invoke(self, invoke: ir.Invoke) -> LlvmValue:
-        f, table = self.f, self.names[invoke.table]
-        kernel, context = (_item(f, "ptr", table, 2 * invoke.row + n) for n in range(2))
-        buffers = self._array("ptr", [self._address(*address) for address in invoke.addresses])
-        sizes = self._array("i64", [str(size) for size in invoke.sizes])
-        call = f"call i32 {kernel}(ptr {buffers}, ptr {sizes}, ptr {context})"
-        return f.value(_type(invoke), call)
-
-    def _array(self, type_: str, items: list[str]) -> str:
-        """Put items in a stack array, for one call. The next of its type takes the same slot."""
-        f, array_type = self.f, f"[{len(items)} x {type_}]"
-        everywhere = self.names.maps[-1]
-        if array_type not in everywhere:
-            everywhere[array_type] = f.allocate(array_type, 8)
-        for n, item in enumerate(items):
-            slot = f.named(f"getelementptr {type_}, ptr {everywhere[array_type]}, i64 {n}")
-            f.do(f"store {type_} {item}, ptr {slot}")
-        return everywhere[array_type]
+    def _invoke(self, invoke: ir.Invoke, done: dict[Expr, LlvmValue]) -> LlvmValue:
+        function = self.f.named(f"inttoptr {self._value(invoke.function, done)} to ptr")
+        pointers = ", ".join(f"ptr {self._address(*address)}" for address in invoke.addresses)
+        return self.f.value(_type(invoke), f"call i32 {function}({pointers})")
 
     def _in_all_lanes(self, expr: Expr, lanes: int, done: dict[Expr, LlvmValue]) -> LlvmValue:
         """The value of an expression, splat to `lanes` if it is a scalar."""

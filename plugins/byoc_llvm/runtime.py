@@ -13,7 +13,7 @@ from json_runtime.module import Kernel
 from json_runtime.native import NativeForm, NativeKernel, ThreadPool
 from json_runtime.provisional import WorkerThreads
 
-_POOL_SYMBOLS = ("pool_init", "pool_stop", "run_calls", "parallel_for", "worker")
+_POOL_SYMBOLS = ("pool_init", "pool_stop", "parallel_for", "worker")
 
 
 class LlvmRuntime(HostRuntime):

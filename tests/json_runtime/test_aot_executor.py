@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -85,17 +84,10 @@ def test_constants_are_replaced_at_load():
 def test_says_why_it_cannot_take_a_model():
     with pytest.raises(byoc.UnsupportedError, match=r"'x' is float32\[n, 4\]"):
         build(dense_layer("float[n,4] x"))
-    loop = """(float[2] x, int64 n) => (float[2] y) {
-        [spin] y = Loop(n, , x) <body = step (int64 i, bool c, float[2] a) => (bool d, float[2] b) {
-            d = Identity(c)  b = Neg(a) }> }"""
-    with pytest.raises(byoc.UnsupportedError, match=r"no loop, but .*'spin'"):
+    loop = """(float[2] x, int64 n) => (float[t,2] y) {
+        [spin] y = Loop(n, "") <body = step (int64 i, bool c) => (bool d, float[2] b) {
+            d = Identity(c)  b = Neg(x) }> }"""
+    with pytest.raises(byoc.UnsupportedError, match=r"'spin' has a size that is known only at run"):
         build(parse_onnx(loop))
     with registered(backend("plain")), pytest.raises(byoc.ByocError, match="'plain' cannot"):
         build(dense_layer(), host="plain")
-
-
-def test_an_artifact_for_another_executor_is_refused():
-    with pytest.raises(byoc.ArtifactError, match="lacks the function"):
-        byoc.load(replace(byoc.partition_and_build(dense_layer()), executor="aot"))
-    with pytest.raises(byoc.ArtifactError, match="branches"):
-        byoc.load(replace(build(branches.MODEL), executor="graph"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from json_runtime.memory.planner import Block, peak_bytes, plan_memory, restack
+from json_runtime.memory.planner import Block, peak_bytes, plan_memory, restack, stacking_of
 
 blocks = st.builds(
     lambda nbytes, alignment, first, length: Block(nbytes, alignment, first, first + length),
@@ -22,7 +22,7 @@ def test_blocks_that_are_alive_together_never_overlap(blocks, change):
     plan = plan_memory(blocks)
     assert_sound(blocks, plan)
     resized = [replace(block, nbytes=block.nbytes ^ change) for block in blocks]
-    assert_sound(resized, restack(resized, plan))
+    assert_sound(resized, restack(resized, stacking_of(blocks, plan)))
 
 
 def assert_sound(blocks, plan):
@@ -50,7 +50,8 @@ def test_a_plan_for_sizes_that_all_grew_alike_is_as_tight():
     rng = random.Random(0)
     small = [Block(64 * rng.randint(1, 99), 64, i, i + rng.randint(1, 5)) for i in range(80)]
     large = [replace(block, nbytes=block.nbytes * 7) for block in small]
-    assert restack(large, plan := plan_memory(small)).nbytes == plan.nbytes * 7
+    plan = plan_memory(small)
+    assert restack(large, stacking_of(small, plan)).nbytes == plan.nbytes * 7
 
 
 def test_a_long_chain_takes_two_blocks():

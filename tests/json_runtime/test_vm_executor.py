@@ -1,21 +1,17 @@
+import gc
+import mmap
 import signal
 import tracemalloc
-import weakref
 from functools import cache
 
 import numpy as np
 import pytest
 
 import byoc
-from byoc.generated import Generated, KernelCall, Param, Result
-from core_ir.dim import symbol
 from core_ir.evaluate import evaluate
 from core_ir.text import parse
-from core_ir.types import DType, TensorType
-from json_runtime.execute import vm as vm_executor
 from support.models import dense_layer, dense_layer_of
 from support.onnx_cases import parse_onnx
-from support.toy_runtime import Partitioned, registered, toy_module
 
 PAIR = """
 func main(%a: float32[n, 2], %b: float32[n, 2], %c: float32[m, 2]) {
@@ -110,8 +106,7 @@ def assert_like_the_evaluator(text, options, *runs):
 
 
 @pytest.mark.parametrize("targets", [[], ["json:ops=Add"], ["json"]])
-def test_one_build_runs_at_any_size(targets, tmp_path, monkeypatch):
-    monkeypatch.setattr(vm_executor, "_KEPT_BINDINGS", 2)
+def test_one_build_runs_at_any_size(targets, tmp_path):
     artifact = byoc.partition_and_build(dense_layer("float[n,4] x"), targets)
     assert (artifact.report.executor, artifact.report.workspace_bytes) == ("vm", None)
     assert ("json" in artifact.lowered) == bool(targets)
@@ -120,24 +115,6 @@ def test_one_build_runs_at_any_size(targets, tmp_path, monkeypatch):
         for n in (1, 3, 1, 0, 5000, 3, 2, 1):
             x = floats(n, 4)
             np.testing.assert_allclose(model.run({"x": x})[0], dense_layer_of(x), atol=1e-5)
-
-
-def test_a_repeated_shape_is_not_planned_again_and_native_calls_stay_together(monkeypatch):
-    n, plans = symbol("n"), []
-    graph = Partitioned("x", type_=TensorType(DType.FLOAT32, (n,)))
-    y = graph.call("f", graph.call("f", graph.call("f", *graph.params)))
-    monkeypatch.setattr("byoc.program.lower.checks_of", lambda region: [])  # its op is made up
-    calls = {"f": [KernelCall("neg", (Param(0), Result(0)), (n,))]}
-    artifact = graph.link([y], Generated([toy_module("neg", "native neg", 2)], calls=calls))
-    place = vm_executor.ArenaPlanner.place
-    monkeypatch.setattr(
-        vm_executor.ArenaPlanner, "place", lambda *a: plans.append(place(*a)) or plans[-1]
-    )
-    with registered() as instances, byoc.load(artifact) as model:
-        for length in (32, 5, 32, 5):
-            np.testing.assert_array_equal(model.run({"x": floats(length)})[0], -floats(length))
-    assert instances[0].batches == [3] * 4
-    assert [plan.arenas["cpu"] for plan in plans] == [2 * 128, 2 * 64]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +162,8 @@ def test_sizes_are_bound_from_data(options):
         ([2, -1], "Expand '/fill': the size w is -1, not from 0 to"),
         ([2**31, 1], "the size h is 2147483648"),
         ([2**28, 2**28], "needs a tensor of at most 1099511627776 bytes, but h is 268435456"),
-        ([2**31 - 1, 2**31 - 1], "which makes 18446744056529682436"),
+        ([2**28, 2**28], "which makes 288230376151711744$"),
+        ([2**31 - 1, 2**31 - 1], "at most 1099511627776 bytes, but h is 2147483647 and w is .*7$"),
     ],
 )
 def test_a_size_from_data_that_cannot_be_is_refused(options, shape, message):
@@ -253,13 +231,14 @@ def test_an_endless_loop_holds_no_more_memory_as_it_goes_and_can_be_interrupted(
 
 
 @everywhere
-def test_closing_frees_the_workspace_without_waiting_for_the_collector(options, monkeypatch):
-    made, make = [], vm_executor.Workspace
-    monkeypatch.setattr(vm_executor, "Workspace", lambda *a: made.append(make(*a)) or made[0])
-    with byoc.load(built(BRANCH, **options)) as model:
+def test_closing_frees_the_workspace_without_waiting_for_the_collector(options, no_collection):
+    def mappings():
+        return [each for each in gc.get_objects() if isinstance(each, mmap.mmap)]
+
+    artifact, before = built(BRANCH, **options), mappings()
+    with byoc.load(artifact) as model:
         model.run({"c": True, "x": floats(2)})
-        workspace = weakref.ref(made.pop())
-    assert workspace() is None
+    assert len(mappings()) == len(before)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class ToyRuntime(HostRuntime):
 
     def __init__(self, threads):
         super().__init__(threads)
-        self.callbacks, self.batches, self.is_closed = [], [], False
+        self.callbacks, self.is_closed = [], False
         self.instances.append(self)
 
     def load(self, module, constants):
@@ -66,15 +66,7 @@ class ToyRuntime(HostRuntime):
         return native.NativeKernel(self.address(Packed(kernel)))
 
     def thread_pool(self):
-        def run_calls(table, count, context):
-            self.batches.append(count)
-            for row, call in enumerate((native.Call * count).from_address(table)):
-                if status := Packed(call.kernel)(call.buffers, call.dims, context):
-                    native.Context.from_address(context).failed_call = row
-                    return status
-            return 0
-
-        return native.ThreadPool(0, 0, self.address(native.RunCalls(run_calls)))
+        return native.ThreadPool(0, 0)
 
     def address(self, callback):
         self.callbacks.append(callback)

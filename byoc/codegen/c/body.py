@@ -40,7 +40,7 @@ def _magnitude(dim: Dim) -> int:
 class FunctionBody:
     """Renders loop IR as the body of one C function, into `lines`.
 
-    A dialect of C overrides `statement`, `expression`, `loop`, `fail`, `invocation` and
+    A dialect of C overrides `statement`, `expression`, `loop`, `fail` and
     `index_dtype`. The symbolic `sizes` go by the names in `size_names`.
     """
 
@@ -66,6 +66,9 @@ class FunctionBody:
                 add(f"{type_} {variable.name} = {self._value(value)};")
             case ir.DefineIndex(index, value):
                 self.define_index(index, self._value(value))
+            case ir.DefineBuffer(buffer, address):
+                type_, value_ = f"{element_type(buffer.dtype)} *", as_operand(self._value(address))
+                add(f"{type_}const {buffer.name} = ({type_})(intptr_t){value_};")
             case ir.Assign(variable, value):
                 add(f"{variable.name} = {self._value(value)};")
             case ir.Allocate(buffer, size):
@@ -75,11 +78,15 @@ class FunctionBody:
             case ir.Store(buffer, offset, value, Expr() as mask):
                 self.statement(ir.If(mask, (ir.Store(buffer, offset, value),)))
             case ir.CopyBytes(target, source, nbytes):
-                add(f"memcpy({self._pointer(target)}, {self._pointer(source)}, {nbytes});")
+                arguments = self._pointer(target), self._pointer(source), self.index(nbytes)
+                add(listed("memcpy", arguments, ";"))
             case ir.For():
                 self.loop(statement, "0", self.index(statement.extent))
             case ir.If(condition, body):
                 with self.nested(f"if ({self._value(condition)})"):
+                    self.block(body)
+            case ir.While(condition, body):
+                with self.nested(f"while ({condition.name})"):
                     self.block(body)
             case ir.Fail(message):
                 self.fail(message)
@@ -98,7 +105,7 @@ class FunctionBody:
                 element += " != 0" if expr.dtype == DType.BOOL else ""
                 return f"{as_operand(operands[0])} ? {element} : 0" if operands else element
             case ir.Invoke():
-                return self.invocation(expr)
+                return self._invocation(expr, *operands)
             case Apply(lanes=1):
                 return self._apply(expr, operands)
         raise UnsupportedError("C99 has no vectors: lower for a Machine whose vector_bytes is 0")
@@ -134,21 +141,14 @@ class FunctionBody:
         """The C for a size or an index. Each division, min and max is computed once."""
         return literal(dim, DType.INT64) if isinstance(dim, int) else dim.spelled(self._atom, " * ")
 
-    def invocation(self, invoke: ir.Invoke) -> str:
-        """The C for a call of another kernel, through the table of kernels."""
-        kernel, context = (f"(intptr_t){invoke.table.name}[{2 * invoke.row + n}]" for n in (0, 1))
-        pointers = ", ".join(map(self._pointer, invoke.addresses))
-        sizes = ", ".join(map(str, invoke.sizes))
-        arguments = [
-            f"(void *[]){{{pointers}}}" if pointers else "NULL",
-            f"(const int64_t[]){{{sizes}}}" if sizes else "NULL",
-            f"(byoc_context *){context}",
-        ]
-        return listed(f"((byoc_kernel *){kernel})", arguments)
+    def _invocation(self, invoke: ir.Invoke, function: str) -> str:
+        type_ = f"int32_t (*)({', '.join(['void *'] * len(invoke.addresses))})"
+        pointers = list(map(self._pointer, invoke.addresses))
+        return listed(f"(({type_})(intptr_t){as_operand(function)})", pointers)
 
     def _pointer(self, address: ir.Address) -> str:
         buffer, offset = address
-        return f"{buffer.name} + {as_operand(self.index(offset))}"
+        return buffer.name if offset == 0 else f"{buffer.name} + {as_operand(self.index(offset))}"
 
     def _atom(self, atom: Atom) -> str:
         """The C name of a symbol or an operation in an index, defined on first use."""

@@ -21,7 +21,6 @@ from byoc.target import Target
 from byoc.tools.profile.attribution import Profile, RegionTime, TimeAttribution, main_node, trace_of
 from core_ir.cost import at_sizes, operation_count
 from json_runtime.execute.timeline import timed
-from json_runtime.format.program import If
 
 __all__ = ["Profile", "profile"]
 
@@ -51,12 +50,12 @@ def profile(
     arguments.integer("runs", runs, least=1)
     build, load_options = configure(targets, **options), LoadOptions.of(threads, devices, simulate)
     work = Workload.of(model, build, inputs, keep_open)
-    partitioned, artifact = build.compile_with_fallback(module := work.simplified(build))
+    artifact = build.compile(module := work.simplified(build))
     with load_options.load(artifact) as loaded:
         seconds = time_calls(partial(loaded.run, work.feeds), runs, warm_up=_WARM_UP_RUNS)
     measure = partial(_time_steps, work, runs, loaded.threads, load_options)
     plain = replace(build.greedy_with(build.target_set), executor="auto")
-    times = measure(artifact if _can_be_stepped(artifact) else plain.finish(partitioned))
+    times = measure(artifact)
     weights, regions = _operations_by_node(work), list(times.regions())
     host = build.target_set.host.name
     if any(region.target != host for region in regions):
@@ -97,12 +96,6 @@ def _time_steps(
     with timed(artifact, threads, devices) as run:
         spans = [run(work.feeds) for _ in progress.track(range(_WARM_UP_RUNS + runs), "Timing")]
     return TimeAttribution(artifact, spans[_WARM_UP_RUNS:])
-
-
-def _can_be_stepped(artifact: BuiltArtifact) -> bool:
-    """Whether steps can be timed singly. aot's branches share buffers as only it can follow."""
-    has_branch = any(isinstance(each, If) for each in artifact.program.instructions)
-    return not (artifact.executor == "aot" and has_branch)
 
 
 def _host_first(target_set: TargetSet) -> TargetSet:

@@ -120,4 +120,4 @@ def test_another_c_compiler_misses(compiles, tmp_path, monkeypatch):
             wrapper.chmod(0o700)
         byoc.partition_and_build(parse(NEG), host="c")
         counts.append(len(compiles))
-    assert counts == [2, 2, 4]
+    assert counts == [3, 3, 6]

@@ -12,9 +12,12 @@ from click.testing import CliRunner
 import byoc
 from byoc.cli import main
 from byoc.codegen.c import Call, DeviceHandle, Library, to_c_calls
+from core_ir.evaluate import evaluate
+from core_ir.text import parse
 from support import branches
 from support.backends import only, registered
 from support.c import STRICT, TRAPPING
+from support.control_graphs import control_graph, feeds_for
 from support.models import dense_layer, dense_layer_of
 from support.onnx_cases import assert_same, parse_onnx, run_in_onnxruntime
 
@@ -202,3 +205,21 @@ def test_the_host_saves_memory_unless_it_is_told_not_to(tmp_path):
         for options in ({}, {"host": "c:saves_memory=false"})
     )
     assert frugal == 0 < padded
+
+
+@pytest.mark.parametrize(("seed", "backends"), [(101, ()), (103, (ToyOnDevice,))])
+def test_random_control_flow(seed, backends, tmp_path):
+    module = parse(control_graph(seed, is_open=False))
+    example = Example(tmp_path, module, *backends)
+    assert "for (size_t trip" in (tmp_path / "net.c").read_text()
+    for feeds in feeds_for(3):
+        assert_same(example.run(feeds), evaluate(module, feeds))
+
+
+def test_a_gru_of_a_fixed_length(tmp_path):
+    random = np.random.default_rng(0)
+    x, w, r = (random.standard_normal(s, "f") for s in [(17, 1, 3), (1, 6, 3), (1, 6, 2)])
+    text = "(float[17,1,3] x) => (float[17,1,1,2] y) { y = GRU<hidden_size=2>(x, w, r) }"
+    model = parse_onnx(text, w=w, r=r)
+    assert_same(Example(tmp_path, model).run({"x": x}), run_in_onnxruntime(model, {"x": x}))
+    assert "for (size_t trip" in (tmp_path / "net.c").read_text()

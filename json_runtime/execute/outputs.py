@@ -1,0 +1,76 @@
+"""Where the outputs of a run go: into new arrays, or into the caller's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from core_ir.errors import InputError
+from core_ir.types import Array, TensorType
+from json_runtime.device import Memory
+from json_runtime.execute.inputs import fits
+from json_runtime.format.program import Input, Output
+from json_runtime.system.allocation import is_dense, new_array
+
+
+class Outputs:
+    """Gives an executor the memory of each output, once its shape is known."""
+
+    def allocate(self, index: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Memory:
+        return new_array(shape, dtype)
+
+
+class GivenOutputs(Outputs):
+    """The arrays of `run(out=)`. All that can be checked before the run is checked at once."""
+
+    def __init__(
+        self,
+        out: object,
+        specs: Sequence[Output],
+        inputs: Sequence[Array],
+        input_specs: Sequence[Input],
+    ) -> None:
+        if not isinstance(out, list | tuple) or len(out) != len(specs):
+            found = f"{len(out)}" if isinstance(out, list | tuple) else type(out).__name__
+            raise InputError(
+                f"out must be a list with an array or None for each of the {len(specs)} outputs,"
+                f" not {found}"
+            )
+        self._arrays, self._specs = out, specs
+        others = [(f"the input {s.name!r}", x) for s, x in zip(input_specs, inputs, strict=True)]
+        for spec, array in zip(specs, out, strict=True):
+            if array is not None:
+                _check(array, spec, others)
+                others.append((_described(spec), array))
+
+    def allocate(self, index: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Memory:
+        array: Array | None = self._arrays[index]
+        if array is None:
+            return super().allocate(index, shape, dtype)
+        if array.shape != shape:
+            spec = self._specs[index]
+            raise _misfit(array, spec, TensorType(spec.dtype, shape))
+        return array
+
+
+def _check(array: object, spec: Output, others: Sequence[tuple[str, Array]]) -> None:
+    what = _described(spec)
+    if not isinstance(array, np.ndarray):
+        raise InputError(f"{what} must be a NumPy array or None, not {type(array).__name__}")
+    if array.dtype != spec.dtype.numpy or not fits(array.shape, spec.shape):
+        raise _misfit(array, spec, spec.type)
+    if not array.flags.writeable:
+        raise InputError(f"{what} is read-only")
+    if not is_dense(array):
+        raise InputError(f"{what} must be dense, row-major and aligned")
+    for name, other in others:
+        if np.may_share_memory(array, other):
+            raise InputError(f"{what} overlaps {name}")
+
+
+def _described(spec: Output) -> str:
+    return f"the array for the output {spec.name!r}"
+
+
+def _misfit(array: Array, spec: Output, needed: TensorType) -> InputError:
+    return InputError(f"{_described(spec)} must be {needed}, but is {array.dtype}{[*array.shape]}")
