@@ -25,10 +25,12 @@ STUB = """
 #include <unistd.h>
 extern "C" {
 int starter;
-int cuInit(unsigned) {  // NVRTC finds this one by its name
+int start() {
   if (!starter) starter = getpid();
   return starter == getpid() ? 0 : 3;
 }
+// NVRTC finds this one by its name. Told that there is no GPU, it asks for nothing more.
+int cuInit(unsigned) { return start(), 100; }
 void *(*find)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int, unsigned long long, int *) {
   *function = find(name);
@@ -94,7 +96,7 @@ class MockLibcuda:
         def call(*arguments):
             self.calls[name] += 1
             if name == "cuInit":
-                return self._stub.cuInit(0)
+                return self._stub.start()
             if self.starter != os.getpid():
                 return NOT_INITIALISED
             if needs_context and self._stack() != [CONTEXT]:
