@@ -117,7 +117,8 @@ def range_of(index: Dim, extent: Dim) -> tuple[Dim, Dim]:
 class Epilogue:
     """Applies a group's fused elementwise work to sums in registers, and stores the results.
 
-    It lays them out with `lanes`, the axis that vectors run along, innermost.
+    It lays them out with `lanes`, the axis that vectors run along, innermost. To save memory, a
+    result of the region is written where it belongs instead.
     """
 
     def __init__(
@@ -131,8 +132,9 @@ class Epilogue:
         self._source, self._root = source.tensor, group.root
         self._index = reshape_index(self._source.index, self._source.shape, self._root.shape)
         order = group.wanted_order or row_major(self._root)
-        innermost_last = sorted(order, key=lambda axis: lanes in symbols(self._index[axis]))
-        self.output = output or kernels.storage.place(self._root, tuple(innermost_last))
+        if not (kernels.machine.saves_memory and self._root in kernels.storage.results):
+            order = tuple(sorted(order, key=lambda axis: lanes in symbols(self._index[axis])))
+        self.output = output or kernels.storage.place(self._root, order)
         probe = Emitter(kernels.storage)
         self.finish(probe, {}, as_expr(0, self._source.dtype))
         self._distant = [

@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from byoc.generated import Result
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import permutation, reduced_axes, tensor_graph
+from byoc.lowering.analysis.tensor_graph import reduced_axes, tensor_graph
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.nests import IterationSpace, constantly, contiguous_run, natural_order
 from byoc.lowering.emit.region import (
@@ -87,7 +86,7 @@ def _lower_group(kernels: KernelList[Geometry], group: FusionGroup) -> None:
         lower_procedure(kernels, root)
     elif isinstance(root, Joined):
         lower_joined(kernels, root, _copy_into)
-    elif kernels.storage.find(root) is None:
+    else:
         space = _space_of(kernels, group)
         output = _place(kernels, group, space)
         _add_kernel(kernels, group, space, output)
@@ -97,13 +96,8 @@ def _lower_group(kernels: KernelList[Geometry], group: FusionGroup) -> None:
 def _place(
     kernels: KernelList[Geometry], group: FusionGroup, space: IterationSpace
 ) -> BufferLayout:
-    """Find memory for a root: in its main input's order, or in the result that transposes it."""
+    """Find memory for a root: in its main input's order, or in that which its reader wants."""
     root, storage = group.root, kernels.storage
-    if group.wanted_order:
-        for view, position in storage.results.items():
-            if view.sources == (root,) and permutation(view) and view.type.size == root.type.size:
-                storage.record(view, BufferLayout(Result(position), view.type, row_major(view)))
-                return BufferLayout(Result(position), root.type, group.wanted_order)
     if group.accumulation and len(group.accumulation.factors) > 1:
         return storage.place(root, group.wanted_order or row_major(root))
     return storage.place(root, group.wanted_order or natural_order(kernels.storage, root, space))

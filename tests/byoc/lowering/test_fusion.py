@@ -177,4 +177,5 @@ def test_a_convolution_writes_the_result_that_transposes_it(group):
     x = g.add("Transpose", g.input(2, 5, 6, 16), perm=(0, 3, 1, 2))
     y = g.add("Transpose", g.conv(x, 16, (1, 1), group=group), perm=(0, 2, 3, 1))
     assert kernels(g, y) == ["Conv Transpose"]
+    assert len(lower_region(g.module(y).main, Machine(0, 16, 2**15, saves_memory=True)).steps) == 1
     g.check(y)

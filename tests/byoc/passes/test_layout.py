@@ -1,6 +1,7 @@
 """Each op means the same once it is converted to channels last."""
 
 import math
+from functools import partial
 
 import pytest
 
@@ -97,24 +98,26 @@ def test_a_reduction_whose_result_would_be_transposed_stays():
     assert conversion_of(g.nodes[0]) is None
 
 
-def test_quantised_groups():
+def test_every_quantised_op_of_images_needs_no_transposition():
     q = Qdq()
-    x = q.input(1, 3, 6, 5)
+    x, integers = q.input(1, 3, 6, 5), partial(q.constant, dtype="int64")
     y = q.requantise(q.add("Conv", x, q.weights(3, 3, 3, 1, axis=0), q.bias(3), pads=[1, 0, 1, 0]))
-    y = q.requantise(q.add("Add", x, y))
-    for pool in ("MaxPool", "AveragePool"):
-        y = q.requantise(q.add(pool, y, kernel_shape=[2, 1]))
-    module = simplified(import_onnx(q.model(q.quantise(q.add("Softmax", y, axis=1)))))
-    ops = [node.op for node in assert_means_the_same(module, q.feeds)]
-    assert ops == [
-        "Transpose",
-        "QConv",
-        "QAdd",
-        "QMaxPool",
-        "QAveragePool",
-        "QSoftmax",
-        "Transpose",
-    ]
+    for op, operands, attrs in [
+        *((op, [x], {}) for op in ("Add", "Sub", "Mul")),
+        *((op, [], {}) for op in ("Relu", "LeakyRelu", "HardSwish", "Tanh")),
+        *((op, [], {"kernel_shape": [2, 1]}) for op in ("MaxPool", "AveragePool")),
+        ("Pad", [integers([0, 0, 1, 0, 0, 0, 1, 0])], {}),
+        ("Concat", [x], {"axis": 1}),
+        ("Slice", [integers([1]), integers([5]), integers([1])], {}),
+        ("Resize", ["", q.constant([1, 1, 2, 3])], {}),
+        ("ReduceMean", [], {"axes": [2]}),
+        ("Softmax", [], {"axis": 1}),
+        *((op, [], {}) for op in ("Sigmoid", "HardSigmoid")),
+    ]:
+        y = q.requantise(q.add(op, y, *operands, **attrs), scale=0.01 + len(q.nodes) / 5000)
+    module = simplified(import_onnx(q.model(q.quantise(q.add("Identity", y)))))
+    first, *between, last = (node.op for node in assert_means_the_same(module, q.feeds))
+    assert (first, {*between}, last) == ("Transpose", {*QUANTISED_OPS} - {"QMatMul"}, "Transpose")
 
 
 def test_a_node_has_the_attribute_only_if_it_is_true():
