@@ -92,6 +92,8 @@ class Backend(ABC):
     those only with the attribute `channels_last`, and the ops between them in that layout too."""
     precision: Precision = "fp32"
     """The coarsest format in which it may compute a float32 op. Tolerances follow from it."""
+    quantised_tolerance: int = 0
+    """The steps by which the result of each quantised op may differ from the reference's."""
 
     @dataclass(frozen=True)
     class Options:
@@ -159,3 +161,12 @@ def tolerance_of(dtype: DType, precision: str) -> float:
     if dtype == DType.FLOAT16:
         return max(_TOLERANCES["fp16"], _TOLERANCES[precision])
     return _TOLERANCES[precision] if dtype.is_float else 0
+
+
+def steps_allowed(backend: Backend) -> int:
+    """A backend's `quantised_tolerance`, once it is checked."""
+    if type(steps := backend.quantised_tolerance) is not int or steps < 0:
+        raise PluginError(
+            f"the quantised_tolerance of {backend.name!r} must be an int, 0 or more, not {steps!r}"
+        )
+    return steps

@@ -15,6 +15,7 @@ import numpy as np
 from byoc.backend import Rule, tolerance_of
 from byoc.building.build import BuiltArtifact
 from byoc.driver import partition_and_build
+from byoc.running.allowance import less_allowance
 from byoc.running.comparison import compare
 from byoc.running.inputs import read_arrays, write_arrays
 from byoc.target import Target
@@ -65,6 +66,8 @@ class CaseRunner:
     executor: str
     device: str
     device_options: Mapping[str, Any]
+    steps: int = 0
+    """The backend's `quantised_tolerance`."""
     reached: set[Subject] = field(default_factory=set)
     """The subjects whose rule took part of a model that was really built."""
 
@@ -184,9 +187,11 @@ class CaseRunner:
         what: str = "gives a wrong result",
         twin: Case | None = None,
     ) -> None:
-        for value, mine, right in zip(case.module.main.results, got, run.expected, strict=True):
-            if wrong := self.difference(mine, right):
-                details = f"The output {value.name!r} {wrong}"
+        nearer = less_allowance(case.module, run.feeds, got, run.expected, self.steps)
+        outputs = zip(case.module.main.results, got, nearer, run.expected, strict=True)
+        for value, mine, near, right in outputs:
+            if self.difference(near, right):
+                details = f"The output {value.name!r} {self.difference(mine, right)}"
                 if twin and self.agree(got, twin.runs[0].expected):
                     details += "\n\nThat is the result for the other weights: a constant is stale."
                 elif run is not case.runs[0] and self.agree(got, case.runs[0].expected):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NoReturn
 import pytest
 
 from byoc import registry
-from byoc.backend import Rule, tolerance_of
+from byoc.backend import Rule, steps_allowed, tolerance_of
 from byoc.placement.targets import TargetSet, ops_of
 from byoc.report import ByocWarning
 from byoc.target import Target
@@ -87,7 +87,10 @@ class BackendSuite:
         target, device = self._pool.target, self._pool.backend.device
         declared = tolerance_of(DType.FLOAT32, self._pool.backend.precision)
         tolerance = declared if self.tolerance is None else self.tolerance
-        self._runner = CaseRunner(target, self.host, tolerance, "auto", device, self.device_options)
+        steps = steps_allowed(self._pool.backend)
+        self._runner = CaseRunner(
+            target, self.host, tolerance, "auto", device, self.device_options, steps
+        )
         self._isolator = Isolator(self._pool.target_set.backends) if self.isolated else None
         yield
         if self._isolator:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from byoc.backend import tolerance_of
+from byoc.backend import steps_allowed, tolerance_of
 from byoc.building.build import Build
 from byoc.building.strategy import require_everything
 from byoc.building.warnings import warnings_of
@@ -92,7 +92,7 @@ def verify(
     partitioned = build.partition(module)
     require_everything(partitioned, build.require)
     warnings = warnings_of(partitioned, build.target_set)
-    precision = _coarsest_precision(build, partitioned.module)
+    precision, steps = _loosest_tolerances(build, partitioned.module)
     if build.rounding != ONNX:  # the file does not say how it rounds, and the simplified IR does
         if reference == ONNXRUNTIME:
             raise OptionError(f"onnxruntime cannot be the reference of rounding={build.rounding!r}")
@@ -116,7 +116,7 @@ def verify(
     elif findings:
         verdicts = compare_all(got, expected, precision)
     else:
-        verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision)
+        verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision, steps)
     outputs = dict(zip(names, verdicts, strict=True))
     if not findings and not all(verdict.passes for verdict in verdicts):
         findings = [_whole_model_finding(work, outputs, expected, precision)]
@@ -126,10 +126,12 @@ def verify(
     return Verification(reference, work.input_types, outputs, checks, findings, warnings)
 
 
-def _coarsest_precision(build: Build, partitioned: IRModule) -> str:
-    backends = build.target_set.backends
-    used = [backends[str(region.target)].precision for region in partitioned.regions]
-    return max(["fp32", *used], key=lambda precision: tolerance_of(DType.FLOAT32, precision))
+def _loosest_tolerances(build: Build, partitioned: IRModule) -> tuple[str, int]:
+    """The coarsest precision and the largest quantised tolerance of the backends that are used."""
+    used = [build.target_set.backends[str(region.target)] for region in partitioned.regions]
+    precisions = ["fp32", *(backend.precision for backend in used)]
+    coarsest = max(precisions, key=lambda precision: tolerance_of(DType.FLOAT32, precision))
+    return coarsest, max(map(steps_allowed, used), default=0)
 
 
 def _nan_warnings(expected: Mapping[str, Array]) -> Iterator[str]:
@@ -162,7 +164,7 @@ def _whole_model_finding(
         return Finding(verdict.status, None, f"{cause}\n{verdict.details}")
     for step, module in _after_each_pass(work.module):
         got, _ = run_reference(module, work.feeds, EVALUATOR)
-        verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision)
+        verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision, 0)
         if not worst(verdicts).passes:
             cause = f"No backend is to blame: the model differs from the reference after {step}."
             break

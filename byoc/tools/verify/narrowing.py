@@ -1,6 +1,7 @@
 """Checking one call of a region, and bisecting a fault in it down to the fewest nodes."""
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -10,10 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from byoc.placement.outline import boundary, model_of
+from byoc.running.allowance import UNBIASED, less_allowance
 from byoc.running.comparison import Verdict, worst
 from byoc.support.bisection import minimise
 from byoc.tools.reproducer import save_first_failing, write_test
-from byoc.tools.verify.reference import compare_all, compare_allowing_rounding, run_reference
+from byoc.tools.verify.reference import (
+    Reference,
+    compare_all,
+    compare_allowing_rounding,
+    run_reference,
+)
 from byoc.tools.verify.runner import BackendUnderTest, Outcome
 from core_ir.dim import Symbol, evaluate
 from core_ir.errors import ByocError
@@ -118,6 +125,8 @@ class RegionBisector:
         verdict = self._verdict(whole, got)
         if verdict.passes and self._suspects[1:] and self._fails_between_integers():
             return strict
+        if verdict.passes and self._suspects[1:] and self._fails_on_its_own_values(got):
+            return strict
         return verdict
 
     def bisect(self, verdict: Verdict) -> Fault:
@@ -138,8 +147,13 @@ class RegionBisector:
         return write_test(path, summary, self.backend.name, *arguments), failed
 
     def _verdicts(self, model: SubModel, got: list[Array]) -> list[Verdict]:
-        expected, precision = self.call.expected(model), self.backend.precision
-        return compare_allowing_rounding(model.module, model.feeds, got, expected, precision)
+        return self._compared(model, got, self.call.expected(model), self.backend.steps)
+
+    def _compared(
+        self, model: SubModel, got: list[Array], expected: list[Array], steps: int
+    ) -> list[Verdict]:
+        precision = self.backend.precision
+        return compare_allowing_rounding(model.module, model.feeds, got, expected, precision, steps)
 
     def _verdict(self, model: SubModel, got: Outcome) -> Verdict:
         return got if isinstance(got, Verdict) else worst(self._verdicts(model, got))
@@ -176,6 +190,29 @@ class RegionBisector:
         if cut and self._fault_in(self.call.flat.nodes, cut):
             self._cut = cut
         return bool(self._cut)
+
+    def _fails_on_its_own_values(self, got: list[Array]) -> bool:
+        """Look for a fault in how nodes pass their results on, which a wide allowance could hide.
+
+        One build returns every value between nodes. Each node must be right for the operands that
+        the backend gave it, and the region's results `got` must be near to those of that build.
+        """
+        if not (steps := self.backend.steps):
+            return False
+        nodes, whole = self.call.flat.nodes, self.call.whole
+        shown = self.call.sub_model(nodes, shown=self._between)
+        if not isinstance(seen := self.backend.run(shown.module, shown.feeds), list):
+            return False
+        own = copy(self.call)
+        own.values = self.call.values | dict(zip(shown.outputs, seen, strict=True))
+        apart = own.sub_model(nodes, self._between)
+        expected, _ = run_reference(apart.module, apart.feeds, own.reference)
+        if not worst(self._compared(apart, own.expected(apart), expected, steps)).passes:
+            return True
+        # They differ only if the backend fuses nodes, which rounds less often and adds no bias.
+        results = own.expected(whole)
+        got = less_allowance(whole.module, whole.feeds, got, results, steps, Reference, UNBIASED)
+        return not worst(self._compared(whole, got, results, 0)).passes
 
     def _fails_as(self, model: SubModel, file: Path) -> bool:
         """Whether a saved file still means what the sub-model does, and the backend fails on it."""

@@ -18,6 +18,7 @@ from byoc.backend import tolerance_of
 from byoc.frontend.export import hidden_sizes, to_onnx
 from byoc.frontend.files import IR_TEXT, format_of
 from byoc.frontend.source import Source
+from byoc.running.allowance import less_allowance
 from byoc.running.comparison import Verdict, compare, relative_errors
 from byoc.running.workload import sizes_of
 from core_ir.dim import Symbol
@@ -150,15 +151,23 @@ def compare_allowing_rounding(
     got: Sequence[Array],
     expected: Sequence[Array],
     precision: str,
+    steps: int,
 ) -> list[Verdict]:
-    """Compare each result of a module, and excuse an error that rounding can explain."""
+    """Compare each result of a module, and excuse an error that rounding can explain: that of
+    floats, and up to `steps` in each quantised op."""
     verdicts = compare_all(got, expected, precision)
+    excused = [replace(verdict, status="rounding", details="") for verdict in verdicts]
+    if steps and not all(verdict.passes for verdict in verdicts):
+        got = less_allowance(module, feeds, got, expected, steps, Reference)
+        for i, rest in enumerate(compare_all(got, expected, precision)):
+            if rest.passes and not verdicts[i].passes:
+                verdicts[i] = excused[i]
     if doubtful := [i for i, verdict in enumerate(verdicts) if not verdict.passes]:
         results = tuple(module.main.results[i] for i in doubtful)
         needed = IRModule({MAIN: without_dead_nodes(replace(module.main, results=results))})
         for i, *nudged in zip(doubtful, *_nudged_both_ways(needed, feeds, precision), strict=False):
             if nudged and _is_rounding(got[i], expected[i], *nudged):
-                verdicts[i] = replace(verdicts[i], status="rounding", details="")
+                verdicts[i] = excused[i]
     return verdicts
 
 

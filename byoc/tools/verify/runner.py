@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from byoc.backend import steps_allowed
 from byoc.building.build import Build, BuiltArtifact
 from byoc.placement.partition import Partitioned
 from byoc.placement.targets import TargetSet
@@ -134,6 +135,7 @@ class BackendUnderTest:
         self.build = build.greedy_with(replace(target_set, targets=targets, pins={}))
         self.name, self.runner = name, runner
         self.precision = self.build.target_set.backends[name].precision
+        self.steps = steps_allowed(self.build.target_set.backends[name])
 
     def run(self, module: IRModule, feeds: dict[str, Array]) -> Outcome | None:
         """Build and run a model, or return None if the backend takes none of it."""
