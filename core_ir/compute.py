@@ -267,6 +267,8 @@ class Procedure(Tensor):
     write: Callable[..., None]
     """`write(loops, output, *operands)` adds scalar statements to a `LoopBuilder`. They store every
     element of a `Writable`, and load from each `Readable` at any index."""
+    scratch: TensorType | None = None
+    """Memory for `write` to work in, which it gets as a last `Writable`."""
 
     @property
     def sources(self) -> tuple[Tensor, ...]:

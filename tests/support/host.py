@@ -7,10 +7,12 @@ import pytest
 
 import byoc
 from byoc_llvm.cpu import LEVELS, native_features
+from core_ir import dim
 from core_ir.builder import Builder
+from core_ir.dim import Symbol
 from core_ir.evaluate import evaluate
 from core_ir.graph import MAIN, Constant, IRModule, Origin, Value
-from core_ir.types import TensorType
+from core_ir.types import DType, TensorType
 
 BASELINE = "llvm:cpu=" + {"x86_64": "sse2", "aarch64": "neon"}[platform.machine()]
 """For a test of which schedule is chosen. `native` would go by this CPU's vectors and cache."""
@@ -33,6 +35,11 @@ class Graph(Builder):
         name = f"x{len(self.params)}"
         self.feeds[name] = self.noise(shape, dtype)
         self.params.append(Value(name, TensorType.of(self.feeds[name])))
+        return self.params[-1]
+
+    def open_input(self, *shape, dtype="float32"):
+        """An input whose sizes may be the symbols a, b and c, for `check_at`."""
+        self.params.append(Value(f"x{len(self.params)}", TensorType(DType(dtype), shape)))
         return self.params[-1]
 
     def weights(self, *shape, dtype="float32"):
@@ -63,6 +70,18 @@ class Graph(Builder):
         artifact = byoc.partition_and_build(module, host=host, fallback=None)
         with byoc.load(artifact, threads=threads) as model:
             assert_close(model.run(self.feeds), evaluate(module, self.feeds))
+        return artifact
+
+    def check_at(self, cases, *results, host="llvm"):
+        """Build once, and check with each case's values of a, b and c."""
+        module = self.module(*results)
+        artifact = byoc.partition_and_build(module, host=host, fallback=None)
+        with byoc.load(artifact, threads=2) as model:
+            for case in cases:
+                sizes = dict(zip(map(Symbol, "abc"), case, strict=False))
+                shapes = {p: [dim.evaluate(d, sizes) for d in p.shape] for p in self.params}
+                feeds = {p.name: self.noise(shape, p.dtype.numpy) for p, shape in shapes.items()}
+                assert_close(model.run(feeds), evaluate(module, feeds))
         return artifact
 
 

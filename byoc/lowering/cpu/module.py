@@ -6,10 +6,14 @@ from functools import partial
 
 from byoc.generated import Generated
 from byoc.lowering.analysis.fusion import FusionGroup, fuse
+from byoc.lowering.analysis.grouped_rows import GroupedRows
 from byoc.lowering.cpu.byte_products import fits_byte_dot, lower_byte_product
 from byoc.lowering.cpu.byte_tiles import as_byte_layer, lower_byte_layer
+from byoc.lowering.cpu.columns import lower_reduction
+from byoc.lowering.cpu.dequantised import with_integer_sum
 from byoc.lowering.cpu.fused_attention import fuse_attention, lower_attention
 from byoc.lowering.cpu.gemm import as_product, lower_product
+from byoc.lowering.cpu.gemv import as_vector_product, lower_vector_product
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import copy_into, lower_rows
 from byoc.lowering.cpu.schedule_cache import ScheduleCache
@@ -71,7 +75,11 @@ def lower_region(
     region: Function, machine: Machine, cache: ScheduleCache | None = None
 ) -> LoweredRegion:
     """Fuse and schedule a region whose ops all have definitions."""
-    rewrite = partial(split_integer_sum, machine=machine)
+    grouped_rows = GroupedRows()
+
+    def rewrite(tensor: Tensor) -> Tensor:
+        return with_integer_sum(split_integer_sum(grouped_rows(tensor), machine), machine)
+
     lower = partial((cache or ScheduleCache(schedule_group)).lower, region.sizes)
     return schedule_region(region, machine, lower, copy_into, rewrite, partial(_fuse_for, machine))
 
@@ -82,10 +90,14 @@ def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
         lower_procedure(kernels, group.root)
     elif group.before:
         lower_attention(kernels, group)
+    elif group.rows:
+        lower_reduction(kernels, group)
     elif group.accumulation is None:
         lower_rows(kernels, group, group.wanted_order)
     elif kernels.machine.instruction_sets and (layer := as_byte_layer(group.accumulation)):
         lower_byte_layer(kernels, group, layer)
+    elif kernels.machine.vector_bytes and (thin := as_vector_product(group.accumulation)):
+        lower_vector_product(kernels, group, thin)
     elif kernels.machine.saves_memory or (parts := as_product(group.accumulation)) is None:
         lower_window(kernels, group, group.accumulation)
     elif any(factor.tensor.dtype != parts.source.tensor.dtype for factor in parts.source.factors):

@@ -14,6 +14,7 @@ interleaved, so that each step along the rows reads several whole cache lines. I
 much shorter than a vector, as the channels of a group are, several rows share each vector.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -242,8 +243,9 @@ class RowKernel:
         if self.group_size > 1:
             run = max(run, 2)
         passes = sum(bool(reduced_axes(member)) for member in self.group.members)
-        room = bounds(product(shape[len(shape) - run :]))[1] // (_FEWEST_STRIPS * width)
-        count = min(room, self.interleave * (2 if passes == 1 else 1))
+        in_run = bounds(product(shape[-run:]))[1] // width
+        in_all = in_run * math.prod(extent for extent in shape[:-run] if isinstance(extent, int))
+        count = min(in_run, in_all // _FEWEST_STRIPS, self.interleave * (2 if passes == 1 else 1))
         if count > 1 and width > 1 and bounds(size_of(self.reduced))[1] >= _MANY:
             yield from jammed_nest(e, shape, run, width, count, is_parallel=is_parallel)
         else:

@@ -11,7 +11,7 @@ The terms that depend on weights alone are added up at build time, together with
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from operator import add
+from operator import add, mul
 
 from byoc.generated import derived_name
 from byoc.lowering.analysis.tensor_graph import (
@@ -38,7 +38,7 @@ from core_ir.compute import (
     reshape,
     stages,
 )
-from core_ir.dim import Dim
+from core_ir.dim import Dim, proves_at_most
 from core_ir.expr import Apply, Expr, as_expr, walk
 from core_ir.graph import Constant
 from core_ir.ops.quantisation import limits
@@ -60,7 +60,7 @@ def split_integer_sum(tensor: Tensor, machine: Machine) -> Tensor:
     if isinstance(tensor, Reshaped) and tensor.source.dtype.is_integer:
         inner = split_integer_sum(tensor.source, machine)
         return tensor if inner is tensor.source else reshape(inner, tensor.shape)
-    if not isinstance(tensor, Computed) or not tensor.dtype.is_integer:
+    if not isinstance(tensor, Computed):
         return tensor
     match [expr for expr in walk(tensor.body) if isinstance(expr, Reduce)]:
         case [reduce] if (terms := _terms(reduce)) and (source := _sum_of(tensor, reduce, terms)):
@@ -69,6 +69,8 @@ def split_integer_sum(tensor: Tensor, machine: Machine) -> Tensor:
                 instead = {biased: _product_of_bytes(source, terms, *left, bias)}
             elif reduce is not tensor.body and _is_tiled_as_it_is(source, terms, machine):
                 instead = {reduce: source.tensor[tensor.index]}
+            elif machine.byte_dot and (centred := _with_centred_factors(source, terms)):
+                instead = {reduce: centred[tensor.index]}
             else:
                 return tensor
             return replace(tensor, body=_pointwise(tensor, tensor.body, instead))
@@ -94,6 +96,27 @@ def _is_tiled_as_it_is(source: Accumulation, terms: list[_ByteFactor], machine: 
     """Whether a schedule takes the sum with its zero points inside, as a pool's does."""
     has_schedule = machine.byte_dot or (machine.instruction_sets and as_byte_layer(source))
     return bool(has_schedule) and all(term.zero is None for term in terms)
+
+
+def _with_centred_factors(source: Accumulation, terms: list[_ByteFactor]) -> Tensor | None:
+    """The sum with the zero points taken off beforehand, if that repeats no element.
+
+    That suits the few weights of a depthwise convolution, which has no dot products to keep plain.
+    """
+    factors = []
+    for term in terms:
+        value = term.factor.widened(term.factor.read, source.reduce.dtype)
+        if term.zero is not None:
+            value -= term.zero
+            axes = tuple(a for a in (*source.axes, *source.inner_axes) if a in symbols_used(value))
+            if not proves_at_most(size_of(axes), term.factor.tensor.type.size):
+                return None
+            table = Computed(TensorType(value.dtype, extents(axes)), axes, value)
+            value = table.read(index_over(axes))
+        factors.append(value)
+    has_changed = any(term.zero is not None for term in terms)
+    body = replace(source.reduce, body=functools.reduce(mul, factors))
+    return _over(source.tensor, body) if has_changed else None
 
 
 def _with_bias(tensor: Computed, reduce: Reduce) -> tuple[Expr, list[Expr]]:
@@ -179,7 +202,7 @@ def _within(term: _ByteFactor, dtype: DType) -> _ByteFactor:
 
 
 def _total(factor: Factor, source: Accumulation) -> Expr:
-    """The sum of one factor along the depth."""
+    """The sum of one factor along the depth. That of weights is computed at build time."""
     kept = [axis for axis in source.axes if factor.uses(axis)]
     axes = [*kept, *source.inner_axes]
 
@@ -188,7 +211,8 @@ def _total(factor: Factor, source: Accumulation) -> Expr:
         return factor.widened(at.read, DType.INT32)
 
     sums: Tensor = reduce_axes("add", compute(extents(axes), term), range(len(kept), len(axes)))
-    return sums.read([axis.dim if axis in kept else 0 for axis in axes])
+    total = sums.read([axis.dim if axis in kept else 0 for axis in axes])
+    return _tabulated(source.tensor, total) if _weights_in(_over(source.tensor, total)) else total
 
 
 def _pointwise(tensor: Computed, expr: Expr, instead: Mapping[Expr, Expr]) -> Expr:

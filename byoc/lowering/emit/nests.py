@@ -25,9 +25,10 @@ from core_ir.dim import (
     proves_at_most,
     stride,
     substitute,
+    symbols,
 )
 from core_ir.expr import Expr, as_expr
-from core_ir.shapes import broadcast_index, index_over, unflatten
+from core_ir.shapes import broadcast_index, index_over, size_of, unflatten
 from core_ir.types import Shape
 
 ENOUGH_TASKS = 16
@@ -195,7 +196,14 @@ class IterationSpace:
 
     @property
     def largest_input(self) -> tuple[BufferLayout, Dim]:
-        return max(self.accesses, key=lambda access: bounds(access[0].type.size)[1])
+        """The access that may read the most elements or, of equals, the most memory."""
+
+        def sizes(access: tuple[BufferLayout, Dim]) -> tuple[int, int]:
+            layout, offset = access
+            held, visited = (bounds(n)[1] for n in (layout.type.size, size_of(symbols(offset))))
+            return min(held, visited), held
+
+        return max(self.accesses, key=sizes)
 
     @property
     def input_offset(self) -> Dim:

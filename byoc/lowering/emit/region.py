@@ -18,12 +18,12 @@ from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import IterationSpace, natural_order
 from byoc.lowering.emit.storage import BufferLayout, Order, Storage, row_major
 from byoc.support.progress import track
-from core_ir.compute import Computed, Joined, Placeholder, Procedure, Reshaped, Tensor
+from core_ir.compute import Computed, Joined, Placeholder, Procedure, Readable, Reshaped, Tensor
 from core_ir.dim import Dim, bounds
 from core_ir.expr import Expr
 from core_ir.graph import Function, Origin
-from core_ir.loops.analysis import sizes_in
-from core_ir.loops.ir import Kernel
+from core_ir.loops.analysis import parallel_loop, sizes_in
+from core_ir.loops.ir import Block, If, Kernel
 from core_ir.shapes import reshape_groups
 from core_ir.traversal import post_order
 from core_ir.types import Array, Shape
@@ -77,6 +77,20 @@ class KernelList(Generic[M]):
         overlapping = frozenset([written, *spent] if spent else [])
         kernel = Kernel(tuple(e.buffers.values()), sizes_in(e.body), e.body, overlapping)
         self.steps.append(BoundKernel(kernel, tuple(e.buffers), self.origins))
+
+    @contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        """Have the kernels that the block adds do nothing unless a condition on the sizes holds.
+
+        None works in place, as another may have written its result.
+        """
+        first = len(self.steps)
+        yield
+        for n, step in enumerate(self.steps[first:], first):
+            body: Block = (If(condition, step.kernel.body),)
+            if loop := parallel_loop(step.kernel):
+                body = (replace(loop, body=(If(condition, loop.body),)),)
+            self.steps[n] = replace(step, kernel=Kernel(step.kernel.buffers, sizes_in(body), body))
 
 
 def _overwritable(e: Emitter, output: BufferLayout) -> set[Argument]:
@@ -208,7 +222,11 @@ def lower_procedure(kernels: KernelList[M], procedure: Procedure) -> None:
     """Add the kernel of an op that writes its own loops."""
     layout = kernels.storage.place(procedure, row_major(procedure))
     with kernels.kernel(layout) as e:
-        procedure.write(e, _Output(e, layout), *(_Operand(e, x) for x in procedure.operands))
+        operands: list[Readable] = [_Operand(e, x) for x in procedure.operands]
+        if procedure.scratch:
+            scratch = Placeholder(procedure.scratch)
+            operands.append(_Output(e, kernels.storage.place(scratch, row_major(scratch))))
+        procedure.write(e, _Output(e, layout), *operands)
     kernels.storage.record(procedure, layout)
 
 

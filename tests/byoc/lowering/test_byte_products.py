@@ -8,7 +8,7 @@ import pytest
 import byoc
 from byoc_llvm.cpu import LEVELS
 from core_ir.graph import Constant
-from support.host import Graph, llvm_text, on_every_integer_level
+from support.host import BASELINE, Graph, llvm_text, on_every_integer_level
 
 BYTES = ("uint8", "int8")
 LEVELS_OF_LAYER = {"x_scale": 0.02, "y_scale": 0.7, "y_zero": 3, "low": 0, "high": 120}
@@ -102,3 +102,41 @@ def test_each_level_has_its_instruction_and_weights_stay_bytes(level):
     artifact = byoc.partition_and_build(g.module(y), host=f"llvm:cpu={level}")
     assert INSTRUCTIONS[level] in llvm_text(artifact)
     assert artifact.report.constant_bytes < 1.1 * 256 * 192
+
+
+def test_weights_are_summed_at_build_time_even_if_a_run_gives_the_other_zero_point():
+    g = Bytes()
+    x, w = g.input(5, 24, dtype="uint8"), g.weights(24, 19, dtype="int8")
+    artifact = Graph.check(g, g.add("MatMulInteger", x, w, g.input(dtype="uint8")))
+    assert len(artifact.program.instructions) == 2  # the copy of `x` as words, and the product
+
+
+def test_a_depthwise_convolution_with_a_zero_point_takes_vectors():
+    g = Bytes()
+    x = g.input(1, 5, 9, 40, dtype="uint8")
+    y = g.qconv(x, 5, (3, 3), group=5, w_zero=g.weights(5, dtype="uint8"))
+    text = llvm_text(Graph.check(g, y, host=BASELINE))
+    assert "mul <4 x i32>" in text
+    assert "load i8" not in text.rpartition("define internal i32 @body")[2]
+
+
+def dequantised(g, levels, axis=None):
+    count = 1 if axis is None else levels.shape[axis]
+    zero = g.weights(count, dtype=levels.dtype.numpy)
+    return g.add("DequantizeLinear", levels, g.scales(count), zero, axis=axis or 0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 7, 33), None), ((33,), 0)])
+def test_a_float_product_of_dequantised_bytes_is_summed_in_integers(shape, axis):
+    g = Bytes()
+    x, w = g.input(*shape, dtype="uint8"), g.weights(19, 33, dtype="int8")
+    columns = g.add("Transpose", dequantised(g, w, axis), perm=(1, 0))
+    g.check(g.add("Relu", g.add("MatMul", dequantised(g, x), columns)))
+
+
+@pytest.mark.parametrize(("depth", "axis"), [(33, 0), (40_000, None)])
+def test_but_not_if_its_scales_change_along_the_sum_or_that_could_overflow(depth, axis):
+    g = Bytes()
+    x, w = g.input(5, depth, dtype="uint8"), g.weights(depth, 3, dtype="int8")
+    artifact = Graph.check(g, g.add("MatMul", dequantised(g, x), dequantised(g, w, axis)))
+    assert not any(name in llvm_text(artifact) for name in INSTRUCTIONS.values())

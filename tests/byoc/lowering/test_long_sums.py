@@ -5,8 +5,7 @@ import pytest
 
 import byoc
 from core_ir.dim import symbol
-from core_ir.graph import Value
-from core_ir.types import DType, TensorType
+from core_ir.types import DType
 from support import cuda_loops
 from support.host import BASELINE, Graph
 from support.launching import needs_simulator
@@ -27,14 +26,13 @@ def sums(g, length, new):
     ]
 
 
-def module_and_feeds(length, term=TERM):
+def module_and_feeds(length):
     g = Graph()
 
     def new(*shape):
-        g.params.append(Value(f"x{len(g.params)}", TensorType(DType.FLOAT32, shape)))
-        share = term / 3 if len(shape) == 3 else term
-        g.feeds[g.params[-1].name] = np.full([N if n == length else n for n in shape], share, "f4")
-        return g.params[-1]
+        x, share = g.open_input(*shape), TERM / 3 if len(shape) == 3 else TERM
+        g.feeds[x.name] = np.full([N if n == length else n for n in shape], share, "f4")
+        return x
 
     return g.module(*sums(g, length, new)), g.feeds
 
