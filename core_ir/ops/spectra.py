@@ -4,11 +4,10 @@ Transforms are worked in float64. A fixed length takes a fast transform, with a 
 its factors; a symbolic one takes time in proportion to its square.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from core_ir.compute import Tensor, compute, reduce, reshape
+from core_ir.compute import Tensor, compute, reshape
 from core_ir.dim import Dim, minimum, product
 from core_ir.expr import Expr, apply, as_expr, select
 from core_ir.graph import Attrs, Node, Value
@@ -22,12 +21,10 @@ from core_ir.ops._checks import (
     require_positive,
 )
 from core_ir.ops._common import converted, replaced, reshaped
-from core_ir.shapes import normal_axis, same
+from core_ir.ops._fft import WIDE, fft
+from core_ir.shapes import flatten, normal_axis, same, unflatten
 from core_ir.spelling import Contents, Results, Use, fixed, reads, reads_computed, writes
 from core_ir.types import DType
-
-_WIDE = DType.FLOAT64
-_MOST_TRIED_FACTOR = 1 << 16
 
 
 @primitive("DFT")
@@ -43,66 +40,22 @@ def dft(
     others, half = (*x.shape[:axis], *x.shape[axis + 1 : -1]), dft_length // 2 + 1
     is_mirrored = inverse and onesided
 
-    def sample(part: Dim, t: Dim, *rest: Dim) -> Expr:
+    def sample(signal: Dim, part: Dim, t: Dim) -> Expr:
+        rest = unflatten(signal, others)
         source = minimum(t, dft_length - t) if is_mirrored else t
-        value = x.read((*rest[:axis], source, *rest[axis:], part), outside=0).cast(_WIDE)
+        value = x.read((*rest[:axis], source, *rest[axis:], part), outside=0).cast(WIDE)
         is_conjugated = as_expr(part).eq(1) & (as_expr(t) >= half)
         return select(is_conjugated, -value, value) if is_mirrored else value
 
-    signal = compute((2, dft_length, *others), sample)
-    spectrum = _fft(reshape(signal, (2, dft_length, product(others))), inverse)
-    spectrum = reshape(spectrum, signal.shape)
+    spectrum = fft(sample, product(others), dft_length, inverse)
 
     def element(*index: Dim) -> Expr:
-        value = spectrum[index[-1], index[axis], *index[:axis], *index[axis + 1 : -1]]
+        signal = flatten((*index[:axis], *index[axis + 1 : -1]), others)
+        value = spectrum(signal, index[-1], index[axis])
         return (value / dft_length if inverse else value).cast(x.dtype)
 
     shape = replaced(x.shape[:-1], axis, half if onesided and not inverse else dft_length)
     return compute((*shape, 1 if is_mirrored else 2), element)
-
-
-def _fft(x: Tensor, inverse: bool) -> Tensor:
-    """The FFT of [part, time, signal], by Stockham's algorithm, which needs no reordering."""
-    _, length, signals = x.shape
-
-    def root(part: Dim, t: Dim) -> Expr:
-        angle = as_expr(t, _WIDE) * (math.tau if inverse else -math.tau) / length
-        return select(as_expr(part).eq(0), apply("cos", angle), apply("sin", angle))
-
-    roots = compute((2, length), root)
-    done: Dim = 1
-    for radix in _factors(length):
-        left = 1 if radix == length else length // (done * radix)
-        x = _combined(reshape(x, (2, done, radix, left * signals)), roots, left)
-        done *= radix
-    return x
-
-
-def _combined(x: Tensor, roots: Tensor, stride: Dim) -> Tensor:
-    """One pass of the FFT: it merges `radix` interleaved transforms of `done` points each."""
-    _, done, radix, rest = x.shape
-
-    def element(part: Dim, block: Dim, k: Dim, m: Dim) -> Expr:
-        def term(j: Dim) -> Expr:
-            turn = j * (block * done + k) % (radix * done) * stride
-            sine = roots[1, turn] * as_expr(2 * part - 1, _WIDE)
-            return x[part, k, j, m] * roots[0, turn] + x[1 - part, k, j, m] * sine
-
-        return reduce("add", [radix], term)
-
-    return compute((2, radix, done, rest), element)
-
-
-def _factors(length: Dim) -> list[Dim]:
-    """The radices of an FFT of this length, fours first."""
-    if not isinstance(length, int):
-        return [length]
-    factors: list[Dim] = []
-    for factor in (4, *range(2, min(math.isqrt(length), _MOST_TRIED_FACTOR) + 1)):
-        while length % factor == 0:
-            factors.append(factor)
-            length //= factor
-    return factors + [length] * (length > 1)
 
 
 @reads("DFT")
@@ -171,7 +124,7 @@ def mel_weights(
     output_datatype: DType = DType.FLOAT32,
 ) -> Tensor:
     """A column for each triangular filter on the mel scale, between two frequencies in hertz."""
-    rate, *ends = (reshape(x, ())[()].cast(_WIDE) for x in (sample_rate, lowest, highest))
+    rate, *ends = (reshape(x, ())[()].cast(WIDE) for x in (sample_rate, lowest, highest))
     low, high = (apply("log1p", hertz / 700) for hertz in ends)
 
     def edge(number: Dim) -> Expr:
@@ -181,7 +134,7 @@ def mel_weights(
     edges = compute([num_mel_bins + 2], edge)
 
     def element(row: Dim, column: Dim) -> Expr:
-        at, (left, peak, right) = as_expr(row, _WIDE), (edges[column + i] for i in range(3))
+        at, (left, peak, right) = as_expr(row, WIDE), (edges[column + i] for i in range(3))
         slope = select(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
         weight = select(at.eq(peak), 1, select((at > left) & (at < right), slope, 0))
         return weight.cast(DType(output_datatype))

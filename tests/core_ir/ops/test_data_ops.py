@@ -84,6 +84,23 @@ def test_one_build_serves_every_size():
             assert_same(run({"x": x, "at": at, "signal": signal}), wanted)
 
 
+@pytest.mark.parametrize(
+    ("declared", "shapes"),
+    [
+        ("b,n", [(2, 1), (3, 64), (1, 1031), (0, 5), (1, 2**16 + 3)]),
+        ("b,60", [(1, 60), (19, 60)]),
+        ("2,67", [(2, 67)]),
+    ],
+)
+def test_a_transform_of_any_length_is_precise(declared, shapes):
+    text = f"(double[{declared},2] x) => (y) {{ y = DFT <inverse = 1> (x) }}"
+    for run in runners(parse_onnx(text, 20)):
+        for shape in shapes:
+            x = f64(*shape, 2)
+            expected = np.fft.ifft(x.view(complex), axis=1).view(float)
+            np.testing.assert_allclose(run({"x": x})[0], expected, rtol=0, atol=1e-14)
+
+
 def test_boxes_of_any_number_are_suppressed():
     def case(count):
         boxes, scores = f32(1, count, 4, low=0), f32(1, 2, count)
