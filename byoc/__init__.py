@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from byoc.backend import API_VERSION, Backend, Reject, Rule
     from byoc.building.build import BuiltArtifact
     from byoc.driver import partition_and_build
-    from byoc.export import export_c
+    from byoc.export import export_c, export_lib
     from byoc.registry import hookimpl, register, unregister
     from byoc.report import ByocWarning
     from byoc.search.settings import Search
@@ -50,6 +50,7 @@ __all__ = [
     "UnsupportedError",
     "explain",
     "export_c",
+    "export_lib",
     "hookimpl",
     "load",
     "partition_and_build",
@@ -64,7 +65,7 @@ _HOMES = {
     "byoc.building.build": ("BuiltArtifact",),
     "byoc.driver": ("partition_and_build",),
     "byoc.explanation": ("explain",),
-    "byoc.export": ("export_c",),
+    "byoc.export": ("export_c", "export_lib"),
     "byoc.profiling": ("profile",),
     "byoc.registry": ("hookimpl", "register", "unregister"),
     "byoc.report": ("ByocWarning",),

@@ -13,6 +13,7 @@ from json_runtime.plugin.discovery import (
     unregister_runtime,
 )
 from json_runtime.plugin.json_interpreter import Interpreter, JsonRuntime
+from json_runtime.plugin.native_runtime import NativeRuntime
 
 __all__ = [
     "Artifact",
@@ -25,6 +26,7 @@ __all__ = [
     "KernelNode",
     "Model",
     "NativeDevice",
+    "NativeRuntime",
     "OpaqueDevice",
     "Runtime",
     "RuntimeModule",

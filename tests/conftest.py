@@ -11,6 +11,7 @@ FAIR_SKIPS = (
     r"there is a driver",
     r"(oneDNN|tflite-micro) is published for x86-64 alone",
     r"benchmarks/zoo.py has not exported",
+    r"runs only in Python",  # BackendSuite's test of an exported library
     r"the backend's rules make no such case",
     r"not claimed: the compiler rewrites its ops first",
     r"not claimed: (.* is defined by sequential loops|arithmetic on sizes)",  # by cutlass

@@ -17,7 +17,7 @@ PAGE_OF_COMMAND = {
 NOT_OURS = {
     *("byoc.backends", "byoc.runtimes"),  # groups of entry points
     *("byoc.entropy", "byoc.run"),  # hidden inputs
-    *("tests/test_acme.py", "test_BACKEND_OP.py"),  # files that byoc writes
+    *("tests/test_acme.py", "test_BACKEND_OP.py", "net.py"),  # files that byoc writes
 }
 
 

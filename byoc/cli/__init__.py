@@ -15,6 +15,7 @@ except ByocError as error:
 from byoc.cli.build import build, export_c
 from byoc.cli.cache import cache
 from byoc.cli.explain import explain
+from byoc.cli.library import export_lib
 from byoc.cli.plugins import new_plugin, plugins
 from byoc.cli.profile import profile
 from byoc.cli.run import run
@@ -33,7 +34,18 @@ class _ErrorReportingGroup(click.Group):
 
 @click.group(
     cls=_ErrorReportingGroup,
-    commands=[build, run, explain, verify, profile, export_c, plugins, new_plugin, cache],
+    commands=[
+        build,
+        run,
+        explain,
+        verify,
+        profile,
+        export_c,
+        export_lib,
+        plugins,
+        new_plugin,
+        cache,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="byoc-compiler", message="byoc %(version)s")

@@ -82,6 +82,14 @@ keep_open = option(
     help="Compile for any value of the sizes that --shape leaves open, not for the inputs' alone.",
 )
 as_json = option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+device = option(
+    "--device",
+    "devices",
+    multiple=True,
+    callback=_parse_devices,
+    metavar="NAME:KEY=VALUE,...",
+    help="Options for one of the model's devices.",
+)
 
 build_flags = _stacked(
     option(
@@ -174,14 +182,7 @@ build_flags = _stacked(
 run_flags = _stacked(
     option("-i", "--inputs", type=FILE, help="An .npz file. Without it, seeded values."),
     option("--threads", type=int, help="How many. By default, one for each usable core."),
-    option(
-        "--device",
-        "devices",
-        multiple=True,
-        callback=_parse_devices,
-        metavar="NAME:KEY=VALUE,...",
-        help="Options for one of the model's devices.",
-    ),
+    device,
     option("--simulate", is_flag=True, help="Give each device the option simulate=true."),
 )
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import shlex
 from pathlib import Path
-from string import Template
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table
+from byoc.support.templates import render_templates
 from core_ir.errors import OptionError
+from json_runtime.native import C_FOLDER, c_headers
 
 if TYPE_CHECKING:
     from byoc.registry import Plugin
@@ -65,9 +66,9 @@ def _table_row(entry: dict[str, Any]) -> list[str]:
 @click.argument("name")
 @flags.option(
     "--kind",
-    type=click.Choice(["json", "c"]),
+    type=click.Choice(["json", "c", "json-c"]),
     default="json",
-    help="Kernels in Python, from a JSON graph, or calls of a C library.",
+    help="A JSON graph with kernels in Python, calls of a C library, or a JSON graph run by C.",
 )
 @flags.option(
     "-o",
@@ -109,11 +110,14 @@ def _check_name(name: str) -> None:
 
 def _render_templates(name: str, kind: str) -> dict[Path, str]:
     """Fill in a scaffold's templates, by path. A common one and the kind's are joined."""
-    names = {"name": name, "Name": "".join(word.capitalize() for word in name.split("_"))}
+    capitalised = "".join(word.capitalize() for word in name.split("_"))
     files: dict[Path, str] = {}
     for folder in (_TEMPLATES / "common", _TEMPLATES / kind):
-        for template in sorted(folder.rglob("*.in")):
-            path = Path(str(template.relative_to(folder).with_suffix("")).replace("NAME", name))
-            text = Template(template.read_text(encoding="utf-8")).substitute(names)
+        for path, text in render_templates(folder, name=name, Name=capitalised).items():
             files[path] = files.get(path, "") + text
+    if kind == "json-c":  # pip builds a package where byoc is not installed, so it gets a copy
+        copied = c_headers() | {
+            path.name: path.read_bytes() for path in sorted(C_FOLDER.glob("*.c"))
+        }
+        files |= {Path(f"byoc_{name}/byoc", file): data.decode() for file, data in copied.items()}
     return files

@@ -14,6 +14,7 @@ from byoc.running.inputs import LoadOptions, read_arrays, seeded_arrays, write_a
 from byoc.support.timing import time_call
 from core_ir.types import Array, TensorType
 from json_runtime import Artifact
+from json_runtime.format.archive import is_artifact
 from json_runtime.format.artifact import read_artifact
 from json_runtime.format.program import Input
 from json_runtime.format.sizes import SizeResolver, symbols_in
@@ -63,8 +64,8 @@ def run(
 
 
 def _read_or_build(model: Path, feeds: dict[str, Array], options: dict[str, Any]) -> Artifact:
-    if model.suffix == ".byoc" or _is_zip(model):
-        _refuse_build_flags(options)
+    if is_artifact(model):
+        refuse_build_flags(options)
         return read_artifact(model)
     from byoc.driver import configure
     from byoc.frontend.source import with_open_sizes_of_one
@@ -79,16 +80,7 @@ def _read_or_build(model: Path, feeds: dict[str, Array], options: dict[str, Any]
     return artifact
 
 
-def _is_zip(path: Path) -> bool:
-    """Whether a file starts as a zip does, so that a truncated artifact is still taken for one."""
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"PK\3\4"
-    except OSError:
-        return False
-
-
-def _refuse_build_flags(options: dict[str, Any]) -> None:
+def refuse_build_flags(options: dict[str, Any]) -> None:
     context = click.get_current_context()
     for flag in context.command.params:
         is_given = context.get_parameter_source(flag.name or "") is ParameterSource.COMMANDLINE

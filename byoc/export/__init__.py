@@ -1,5 +1,6 @@
-"""A model as a folder of C99, for a machine without Python, a heap or an operating system."""
+"""A model for a machine without Python: as a native library, or as C99 that needs no heap."""
 
 from byoc.export.folder import Exported, export_c
+from byoc.export.library import ExportedLibrary, export_lib
 
-__all__ = ["Exported", "export_c"]
+__all__ = ["Exported", "ExportedLibrary", "export_c", "export_lib"]

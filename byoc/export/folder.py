@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from byoc.building.build import BuiltArtifact
 from byoc.building.strategy import require_everything
 from byoc.codegen.c.compiler import INTERFACE, exporting
 from byoc.driver import configure
+from byoc.export.files import write_folder
 from byoc.export.interface import Interface, check_name, example_file, header_file
 from byoc.export.sources import TargetSources, constants_file, entry_file, sources_of
 from byoc.frontend.source import Source
@@ -23,9 +23,8 @@ from byoc.registry import backend_class
 from byoc.report import Report, warn_of
 from byoc.support import arguments
 from byoc.target import Target
-from core_ir.errors import ArtifactError, OptionError
+from core_ir.errors import OptionError
 from json_runtime.format.program import Input, Output
-from json_runtime.system.files import reason_of, replacing
 
 METADATA_VERSION = 1
 
@@ -79,7 +78,8 @@ def export_c(
     sources = sources_of(artifact, name)
     files = _files(interface, sources)
     metadata = _metadata(interface, sources, artifact, files)
-    _write(destination, files | {f"{name}.json": f"{json.dumps(metadata, indent=2)}\n".encode()})
+    files[f"{name}.json"] = f"{json.dumps(metadata, indent=2)}\n".encode()
+    write_folder(destination, files)
     return Exported(metadata, artifact.report, partial(build.finish, partitioned))
 
 
@@ -133,18 +133,3 @@ def _metadata(
         "messages": {source.target: list(source.module.messages) for source in sources},
         "regions": artifact.report.to_dict()["regions"],
     }
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write all the files before replacing any, so that a failure leaves an older export whole."""
-    path = folder
-    try:
-        with ExitStack() as drafts:
-            for name, data in files.items():
-                path = folder / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft = drafts.enter_context(replacing(path))
-                draft.write(data)
-                draft.flush()
-    except OSError as error:
-        raise ArtifactError(f"cannot write {path}: {reason_of(error)}") from None

@@ -28,6 +28,7 @@ from byoc.testing.checks import (
 from byoc.testing.failure import describe, shrink_case
 from byoc.testing.graphs import LAYOUT, Layout
 from byoc.testing.isolated import Isolator
+from byoc.testing.library import NOT_EXPORTABLE, check_exported_library
 from byoc.testing.selection import Selection, select, subjects_of
 from core_ir.op import all_ops
 from core_ir.types import HOST, DType
@@ -136,6 +137,14 @@ class BackendSuite:
             pytest.skip("the backend is registered in this process only, and not installed")
         self._check_or_skip(CaseRunner.check_fresh_process, _at_most_a_few(self._pool.sample()))
 
+    def test_exported_library(self) -> None:
+        """Test the native forms of the backend's runtime and device, if they have them."""
+        sample = self._pool.sample(Layout.TWO_REGIONS) or self._pool.sample()
+        cases = list({id(case.subject.rule): case for case in reversed(sample)}.values())
+        if cases and self._pool.backend.takes_symbolic_sizes:
+            cases += self._pool.symbolic(cases[0].subject)[:1]
+        self._check_or_skip(check_exported_library, cases)
+
     def test_executor(self, executor: str) -> None:
         """Test one executor. A device's calls are made to fail, and the model must recover."""
         self._runner = replace(self._runner, executor=executor)
@@ -161,6 +170,8 @@ class BackendSuite:
     def _check_all(self, check: Check, cases: Iterable[Case]) -> None:
         for case in cases:
             if fault := self._fault(check, case):
+                if fault.what == NOT_EXPORTABLE:
+                    pytest.skip(fault.details)
                 smallest = shrink_case(partial(self._fault, check), case, fault)
                 pytest.fail(describe(self._runner, *smallest, self._folder), pytrace=False)
 

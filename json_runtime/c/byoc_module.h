@@ -39,7 +39,7 @@ typedef struct {
     const char *(*explain)(int32_t status);
 } byoc_driver;
 
-/* The entry of a device: starts it and fills in `driver`. After a failure only `explain` is used. */
+/* The entry of a device: starts it and fills in `driver`. If it fails, only `explain` is used. */
 typedef int32_t byoc_device_entry(byoc_driver *driver);
 
 #endif

@@ -4,6 +4,7 @@ Members are stored uncompressed, each at a multiple of `ALIGNMENT`. The CRC-32s 
 members alone, so the file ends in a comment, the seal, with the CRC-32 of every byte before it.
 """
 
+import contextlib
 import mmap
 import os
 import struct
@@ -41,6 +42,14 @@ def write_archive(path: Path, members: Mapping[str, Iterable[bytes]]) -> None:
             _seal(file)
     except OSError as error:
         raise ArtifactError(f"cannot write {path}: {reason_of(error)}") from None
+
+
+def is_artifact(path: Path) -> bool:
+    """Whether a file is meant as an artifact, by its suffix or its start. It may be damaged."""
+    with contextlib.suppress(OSError), opened(path) as file:
+        if file.read(len(_MAGIC)) == _MAGIC:
+            return True
+    return path.suffix == ".byoc"
 
 
 def read_archive(path: Path) -> dict[str, memoryview]:

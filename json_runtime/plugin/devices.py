@@ -183,10 +183,8 @@ def _check_alignment(program: Program, name: str, device: type[Device]) -> None:
         )
 
 
-def start_devices(
-    artifact: Artifact, options: object, constants: Mapping[str, Array], cleanup: ExitStack
-) -> dict[str, LoadedDevice]:
-    """Start the program's devices and upload constants. Unwinding `cleanup` releases them."""
+def configured_devices(artifact: Artifact, options: object) -> dict[str, tuple[type[Device], Any]]:
+    """Find the class of each of the program's devices, and fill in its options from the user's."""
     names = artifact.program.devices
     if not isinstance(options, Mapping):
         raise OptionError(f"devices must map the names of devices to options, not be {options!r}")
@@ -199,8 +197,18 @@ def start_devices(
             device_type = DEVICES.find(name, artifact.packages.get(name))
             _check_alignment(artifact.program, name, device_type)
             typed = fill(device_type.Options, options.get(name, {}), f"the device {name!r}")
-            with blaming(name, "starting", "device"):
-                devices[name] = LoadedDevice(name, device_type(typed))
+        devices[name] = device_type, typed
+    return devices
+
+
+def start_devices(
+    artifact: Artifact, options: object, constants: Mapping[str, Array], cleanup: ExitStack
+) -> dict[str, LoadedDevice]:
+    """Start the program's devices and upload constants. Unwinding `cleanup` releases them."""
+    devices = {}
+    for name, (device_type, typed) in configured_devices(artifact, options).items():
+        with DEVICES.loading(name, artifact), blaming(name, "starting", "device"):
+            devices[name] = LoadedDevice(name, device_type(typed))
         cleanup.callback(devices[name].release)
     for buffer in artifact.program.buffers:
         if isinstance(buffer, Constant) and buffer.device in devices:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import byoc
-from byoc.export import folder as export_folder
+from byoc.export.files import write_folder
 from byoc.running.inputs import write_arrays
 from support.models import dense_layer
 
@@ -32,7 +32,7 @@ def test_a_full_disk(tmp_path, what):
         "artifact": lambda: artifact.save(path),
         "arrays": lambda: write_arrays(path, {"y": LARGE}),
         "page": lambda: byoc.explain(dense_layer()).save_html(path),
-        "export": lambda: export_folder._write(tmp_path, {"old": b"new", "large": bytes(LARGE)}),
+        "export": lambda: write_folder(tmp_path, {"old": b"new", "large": bytes(LARGE)}),
     }[what]
     with (
         pytest.raises(byoc.ByocError, match=r"cannot write .*: File too large"),

@@ -8,7 +8,8 @@ import numpy as np
 
 from json_runtime import NativeDevice, native
 
-DRIVER = ctypes.CDLL(str(Path(__file__).with_name("libacme.so")))
+HERE = Path(__file__).parent
+DRIVER = ctypes.CDLL(str(HERE / "libacme.so"))
 DRIVER.acme_start.argtypes = [ctypes.c_void_p, ctypes.c_int64]
 DRIVER.acme_stop.argtypes = [ctypes.c_void_p]
 DRIVER.acme_explain.restype = ctypes.c_char_p
@@ -30,3 +31,9 @@ class AcmeDevice(NativeDevice):
 
     def explain(self, status):
         return DRIVER.acme_explain(status).decode()
+
+    @classmethod
+    def native_form(cls, options):
+        files = {name: (HERE / name).read_bytes() for name in ("acme.h", "driver.c", "start.c")}
+        flags = [f"-DACME_KILOBYTES={options.kilobytes}"]
+        return native.NativeForm(files, "acme_start_driver", flags)

@@ -4,30 +4,45 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 
 from byoc.cli import main
-from support.models import dense_layer
+from support.library import needs_tools, printed_values, run_example_by_cmake
+from support.models import dense_layer, dense_layer_of
 from support.shell import INSTALL, shell
 
 TUTORIAL = (Path(__file__).parents[3] / "docs" / "tutorial.md").read_text()
 
 
-@pytest.mark.parametrize("kind", ["json", "c"])
+@pytest.mark.parametrize("kind", ["json", "c", pytest.param("json-c", marks=pytest.mark.slow)])
 def test_a_new_plugin_installs_passes_its_suite_and_takes_regions(tmp_path, kind):
     onnx.save(dense_layer("float[5,4] x"), tmp_path / "model.onnx")
     shell(f"byoc new-plugin my_npu --kind {kind} -o made; cd made; {INSTALL}", tmp_path)
     package = tmp_path / "made" / "byoc_my_npu"
-    assert sum(len(path.read_text().splitlines()) for path in package.iterdir()) <= 100
+    assert sum(len(path.read_text().splitlines()) for path in package.glob("*.[pch]*")) <= 100
     output = shell("pytest -q made/tests", tmp_path, tmp_path / "site")
-    assert re.search(r"^\d+ passed in", output, re.M), "no test may be skipped"
+    skipped = ", 1 skipped" if kind == "json" else ""  # its runtime is Python, and does not export
+    assert re.search(rf"^\d+ passed{skipped} in", output, re.M)
     report = json.loads(
         shell("byoc build model.onnx -t my_npu --json", tmp_path, tmp_path / "site")
     )
     placed = [(region["target"], region["ops"]) for region in report["regions"]]
     assert ("my_npu", ["MatMul", "Add", "Relu"]) in placed
+
+
+@pytest.mark.slow
+@needs_tools("cmake")
+@pytest.mark.parametrize("kind", ["c", "json-c"])
+def test_a_new_plugin_runs_in_a_program_that_cmake_builds(tmp_path, kind):
+    onnx.save(dense_layer("float[5,4] x"), tmp_path / "model.onnx")
+    shell(f"byoc new-plugin my_npu --kind {kind} -o made; cd made; {INSTALL}", tmp_path)
+    export = "byoc export-lib model.onnx -t my_npu --pin matmul=my_npu --name net -o net"
+    shell(export, tmp_path, tmp_path / "site")
+    values = printed_values(run_example_by_cmake(tmp_path / "net"))
+    np.testing.assert_allclose(values, dense_layer_of(np.zeros((5, 4))).flat[:8], rtol=1e-5)
 
 
 def test_the_tutorial(tmp_path):

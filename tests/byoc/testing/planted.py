@@ -8,6 +8,7 @@ from byoc.codegen import to_json
 from byoc.testing import BackendSuite
 from core_ir.pattern import const, maybe, op, value
 from json_runtime import JsonRuntime
+from json_runtime.native import NativeForm
 
 NO_BIAS = np.float32(0)
 
@@ -94,6 +95,12 @@ class FailsOnEmptyTensors(Sound):
     def leaky(self, node, x):
         x.max()
         return super().leaky(node, x)
+
+
+class FailsOnlyInC(Sound):
+    @classmethod
+    def native_form(cls, module):
+        return NativeForm({"runtime.c": b"#error not yet ported"}, "load")
 
 
 class ClaimsNothing(Acme):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 from xml.etree import ElementTree
 
 import numpy as np
@@ -28,6 +29,7 @@ BUGS = [
     ("FailsOnEmptyTensors", "rule[leaky]", ["LeakyRelu"], "zero-size array"),
     ("AssumesAnAxis", "rule[leaky]", ["LeakyRelu"], "IndexError"),
 ]
+SKIPPED_IN_THE_MANUAL = ["escaping_inner_values", "fresh_process", "exported_library"]
 DEVICE_BUGS = [
     ("UploadsLate", "executor[graph]", "reads the source of an upload after"),
     ("GivesOutMemoryTwice", "executor[graph]", "overlap memory that is in use"),
@@ -61,6 +63,7 @@ def outcomes(tmp_path_factory):
         (folder / script).write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.S)))
     chosen = [f"{suite}::test_{test}" for suite, test, *_ in BUGS]
     chosen += ["Sound", "HasNoDriver", "ClaimsNothing::test_takes_something"]
+    chosen += ["FailsOnlyInC::test_exported_library"]
     command = [sys.executable, "-m", "pytest", "--junitxml=out.xml", "--basetemp=cases"]
     command += ["manual.py", *(f"planted.py::Test{name}" for name in chosen)]
     chosen = ["SoundCard", "SoundVault::test_executor"]
@@ -80,8 +83,10 @@ def not_passed(suite):
 
 
 def test_a_sound_backend_passes_and_its_unreached_rules_are_reported(outcomes):
-    assert len(outcomes["Sound"]) == 18
+    assert len(outcomes["Sound"]) == 19
+    assert "'Sound' runs only in Python" in outcomes["Sound"]["exported_library"][1]
     assert not_passed(outcomes["Sound"]) == {
+        "exported_library": ("skipped", ANY),
         "rule[huge]": ("skipped", "no case reached the rule 'huge', so it is untested: too small"),
         "rule[typo]": (
             "skipped",
@@ -100,7 +105,7 @@ def test_the_opaque_device_in_the_manual_passes(outcomes):
 
 
 def test_the_backend_in_the_manual_passes(outcomes):
-    assert list(not_passed(outcomes["Acme"])) == ["escaping_inner_values", "fresh_process"]
+    assert list(not_passed(outcomes["Acme"])) == SKIPPED_IN_THE_MANUAL
 
 
 @pytest.mark.parametrize(("suite", "test", "ops", "explanation"), BUGS)
@@ -119,7 +124,7 @@ def test_a_planted_bug_is_found_and_shrunk(outcomes, suite, test, ops, explanati
 
 
 def test_the_device_in_the_manual_passes(outcomes):
-    assert list(not_passed(outcomes["SoundCard"])) == ["escaping_inner_values", "fresh_process"]
+    assert list(not_passed(outcomes["SoundCard"])) == SKIPPED_IN_THE_MANUAL
 
 
 @pytest.mark.parametrize(("suite", "test", "explanation"), DEVICE_BUGS)
@@ -127,6 +132,12 @@ def test_a_bug_planted_on_a_device_is_found(outcomes, suite, test, explanation):
     outcome, message = outcomes[suite][test]
     assert outcome == "failure"
     assert re.search(explanation, message, re.S), message
+
+
+def test_a_bug_in_a_native_form_is_found(outcomes):
+    outcome, message = outcomes["FailsOnlyInC"]["exported_library"]
+    assert outcome == "failure"
+    assert re.search("fails to export.*not yet ported", message, re.S)
 
 
 def test_a_backend_that_claims_nothing_does_not_pass(outcomes):
