@@ -118,13 +118,21 @@ class Engine:
 
     @contextmanager
     def using_threads(self, count: int) -> Iterator[None]:
-        """Set OpenMP's thread count for the block only, since other libraries read it too."""
-        before = self._library.omp_get_max_threads()
-        self._library.omp_set_num_threads(count)
+        """Set OpenMP's thread count for the block only, since other libraries read it too.
+
+        oneDNN shares its work out among the threads that it asks for, and leaves the share of a
+        missing one undone. So it must ask for no more than OpenMP is sure to start.
+        """
+        omp = self._library
+        before, was_dynamic = omp.omp_get_max_threads(), omp.omp_get_dynamic()
+        can_start = omp.omp_get_active_level() < omp.omp_get_max_active_levels()
+        omp.omp_set_num_threads(min(count, omp.omp_get_thread_limit()) if can_start else 1)
+        omp.omp_set_dynamic(0)
         try:
             yield
         finally:
-            self._library.omp_set_num_threads(before)
+            omp.omp_set_num_threads(before)
+            omp.omp_set_dynamic(was_dynamic)
 
     def close(self) -> None:
         self._cleanup.close()

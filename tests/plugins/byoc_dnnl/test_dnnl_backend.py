@@ -208,3 +208,17 @@ def test_without_the_library_it_names_the_extra(monkeypatch):
     monkeypatch.setattr(library, "_PACKAGE", "no-such-onednn")
     with pytest.raises(byoc.PluginError, match=r"'dnnl' cannot be used: .*the extra \[dnnl\]"):
         build(BLOCK)
+
+
+@pytest.mark.parametrize(
+    "setting", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "OMP_MAX_ACTIVE_LEVELS=0"]
+)
+def test_no_work_is_lost_where_openmp_holds_threads_back(tmp_path, setting):
+    build(model("%y = MatMul(%x, %w)", x=[256, 256], w=[256, 256])).save(tmp_path / "model.byoc")
+    code = f"""if True:
+        import byoc, numpy
+        ones = numpy.ones((256, 256), "f")
+        with byoc.load({str(tmp_path / "model.byoc")!r}, threads=8) as model:
+            print(numpy.unique(model.run({{"x": ones, "w": ones}})[0]))"""
+    environment = os.environ | dict([setting.split("=")])
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[256.]\n"
