@@ -135,6 +135,8 @@ def check_destination(path: Path) -> None:
 
 
 def _decoded(data: bytes) -> Plan:
+    if not data.strip(_BEFORE_THE_BRACE):
+        raise ValueError("the file is empty")
     fields = json.loads(data, object_pairs_hook=_without_repeats)
     if not isinstance(fields, dict) or "version" not in fields:
         raise ValueError('it is not an object with a "version"')
@@ -142,6 +144,12 @@ def _decoded(data: bytes) -> Plan:
         raise ValueError(
             f"it has format version {fields['version']!r}, and this byoc reads {FORMAT_VERSION}"
         )
+    shapes = fields.get("shapes")
+    for name, shape in shapes.items() if isinstance(shapes, dict) else ():
+        try:  # msgspec's own message would not name the key
+            msgspec.convert(shape, tuple[Natural, ...])
+        except msgspec.ValidationError:
+            raise ValueError(f"{shape!r} is not a shape for the input {name!r}") from None
     return msgspec.convert(fields, Plan)
 
 
