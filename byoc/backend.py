@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from byoc.generated import Generated
 from core_ir.errors import PluginError, UnsupportedError
@@ -13,8 +13,11 @@ from core_ir.graph import Function, IRModule, Node, Value
 from core_ir.loops.ir import Kernel
 from core_ir.pattern import Match, Pattern
 from core_ir.rewrite import Site
-from core_ir.types import HOST, DType
+from core_ir.types import HOST, Array, DType
 from json_runtime.module import RuntimeModule
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, TypeProto
 
 __all__ = ["API_VERSION", "Backend", "EachOp", "Reject", "Rule", "Verdict"]
 
@@ -133,6 +136,13 @@ class Backend(ABC):
     def estimate(self, region: Function) -> float | None:
         """The seconds that one call of a region takes, with the copies to and from its device.
         A search asks for it only where that device does not start."""
+        return None
+
+    def result_types(
+        self, model: ModelProto, feeds: Mapping[str, Array] | None
+    ) -> Mapping[str, TypeProto] | None:
+        """Provisional, for a backend that runs ONNX itself: what it can tell of the outputs of
+        some opaque nodes, by a trial run if there are `feeds`. None if it cannot run them."""
         return None
 
     def host_modules(self) -> Sequence[RuntimeModule]:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
+from core_ir.builder import Builder
 from core_ir.dim import Dim, Symbol, Symbolic, as_symbol, symbols
 from core_ir.errors import ModelError, UnsupportedError
-from core_ir.graph import BIND_SIZES, IF, WHILE, Constant, Function, Node, Value
+from core_ir.graph import BIND_SIZES, IF, WHILE, Constant, Function, Node, Origin, Value
 from core_ir.rewrite import rewired, without_dead_nodes
 from core_ir.types import DType, TensorType
 
@@ -26,6 +27,10 @@ MAX_NESTING = 40
 """Protobuf itself reads no file whose subgraphs go deeper than 32."""
 MAX_NESTED_LOOPS = 8
 """A loop's body is typed until its carried sizes settle, so each level may double the work."""
+
+
+class MisfitError(ModelError):
+    """An op does not fit the types of its operands. That is no fault in a branch never taken."""
 
 
 def if_node(
@@ -44,6 +49,43 @@ def if_node(
         ]
         outputs.append(Value(name, sizes.filled(position, a.dtype, agreed)))
     return Node(IF, (condition, *arguments), tuple(outputs), sizes.attrs, bodies=(yes, no))
+
+
+def fitting_branches(
+    makers: Sequence[Callable[[], Function]],
+    new_size: Callable[[str], Symbolic],
+    origins: tuple[Origin, ...],
+) -> list[Function]:
+    """Make the branches of an `if`. One that does not fit its sizes fails any run that takes it."""
+    made: list[Function | MisfitError] = []
+    for make in makers:
+        try:
+            made.append(make())
+        except MisfitError as error:
+            made.append(error)
+    errors = [branch for branch in made if isinstance(branch, MisfitError)]
+    if len(errors) == len(made):
+        raise errors[0]
+    other = next(branch for branch in made if isinstance(branch, Function))
+    return [
+        branch
+        if isinstance(branch, Function)
+        else _failing(other, branch, new_size("unfit"), origins)
+        for branch in made
+    ]
+
+
+def _failing(like: Function, error: Exception, size: Symbolic, at: tuple[Origin, ...]) -> Function:
+    """A branch with the results of another, which all depend on a size that cannot be bound."""
+    b = Builder(at)
+    attrs = {"binds": (size,), "if_negative": f"the branch that is taken cannot run: {error}"}
+    b.nodes.append(Node(BIND_SIZES, (b.add("Dims", values=(-1,), shape=(1,)),), (), attrs, at))
+    never = b.add("Dims", values=(size,), shape=())
+    results = []
+    for value in like.results:
+        shape = tuple(d if like.binders.keys().isdisjoint(symbols(d)) else 0 for d in value.shape)
+        results.append(b.add("Expand", b.add("Cast", never, to=value.dtype), shape=shape))
+    return b.function("unfit", (), results)
 
 
 def while_node(

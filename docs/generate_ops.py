@@ -27,8 +27,8 @@ sequence ops are in [control flow and dynamic sizes](control-flow.md).
 
 An op that is not here is [read from its schema's function](onnx.md#functions), if it has one. Any
 other stays opaque, and so does a use that has no such form, such as an Unsqueeze by axes that only
-a run can tell. A backend can still claim it, and the fallback runs it. If neither ONNX's inference
-nor the model's `value_info` gives its result types, the model is refused.
+a run can tell. A backend can still claim it, and the fallback runs it.
+[Opaque nodes](onnx.md#opaque-nodes) says how its results are typed.
 
 Elements are bools, integers of 8 to 64 bits, float16, float32 or float64. Only a literal 1
 broadcasts: outside Expand, a symbolic size must equal the size that it meets.

@@ -17,8 +17,8 @@ from byoc.generated import Generated
 from byoc.passes import SIMPLIFY
 from byoc.passes.manager import PassManager
 from byoc.passes.quantised import set_rounding
-from byoc.placement.composites import read_for_targets
 from byoc.placement.partition import Partitioned, with_origins
+from byoc.placement.reading import read_for_targets
 from byoc.placement.replay import PartitionInput
 from byoc.placement.targets import TargetSet
 from byoc.program import choose_executor, link
@@ -28,6 +28,7 @@ from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.graph import IRModule
 from core_ir.ops.quantisation import ONNX
 from json_runtime import Artifact
+from json_runtime.execute.model import DYNAMIC_EXECUTORS
 from json_runtime.plugin.errors import blaming
 
 
@@ -76,7 +77,8 @@ class Build:
 
     def imported(self, model: Source) -> IRModule:
         read = partial(self.strategy.read, model, self.shapes, self.freeze)
-        return read_for_targets(read, self.target_set)
+        needs_fixed_sizes = self.executor not in ("auto", *DYNAMIC_EXECUTORS)
+        return read_for_targets(read, self.target_set, needs_fixed_sizes)
 
     def simplified(self, module: IRModule) -> IRModule:
         for simplification in progress.track(SIMPLIFY, "Simplifying"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from byoc.frontend.functions import IsKeptWhole
+from byoc.frontend.queries import BackendQueries
 from byoc.frontend.source import Shapes, Source, read_model
 from byoc.placement.partition import Partitioned
 from byoc.placement.plan import Plan, SearchSummary, check_destination, read_plan
@@ -47,13 +47,13 @@ class Strategy:
         return cls(search, read_plan(source) if source else None, destination)
 
     def read(
-        self, model: Source, shapes: Shapes, freeze: bool, is_kept_whole: IsKeptWhole
+        self, model: Source, shapes: Shapes, freeze: bool, queries: BackendQueries
     ) -> IRModule:
         """Read a model, with the plan's shapes if none are given and its sizes are still open."""
         if shapes or not self.plan or (isinstance(model, IRModule) and not model.main.sizes):
-            return read_model(model, shapes, freeze, is_kept_whole)
+            return read_model(model, shapes, freeze, queries)
         try:
-            return read_model(model, self.plan.shapes, freeze, is_kept_whole)
+            return read_model(model, self.plan.shapes, freeze, queries)
         except OptionError as error:
             raise OptionError(f"the plan's shapes do not fit the model: {error}") from None
 

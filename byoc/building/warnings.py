@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from byoc.backend import Rule
+from byoc.frontend.fallback import OWN_DOMAIN
 from byoc.placement.partition import Partitioned
 from byoc.placement.remarks import Declined, FellBack
 from byoc.placement.targets import Candidate, TargetSet, ops_of
 from byoc.support.wording import and_more, tally
 from core_ir.graph import IRModule
 from core_ir.op import all_ops
+from core_ir.rewrite import origins_of
 from core_ir.types import HOST
 from json_runtime.plugin.errors import did_you_mean, nearest
 
@@ -37,7 +39,9 @@ def _weights_as_inputs(module: IRModule) -> Iterator[str]:
 
 
 def _fallen_back(partitioned: Partitioned, target_set: TargetSet) -> Iterator[str]:
-    ops = [remark.node.op for remark in partitioned.remarks if isinstance(remark, FellBack)]
+    nodes = [remark.node for remark in partitioned.remarks if isinstance(remark, FellBack)]
+    grouped = [node for node in nodes if node.op.startswith(f"{OWN_DOMAIN}::")]
+    ops = [node.op for node in nodes if node not in grouped] + [o.op for o in origins_of(grouped)]
     if ops and target_set.fallback:
         yield f"the fallback {target_set.fallback.name!r} runs what the host lacks: {tally(ops)}"
 

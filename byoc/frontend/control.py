@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from byoc.frontend.protos import attributes, input_names
 from byoc.frontend.topology import FileNode
 from core_ir.builder import Builder
-from core_ir.control import NewSize, if_node, while_node
+from core_ir.control import NewSize, fitting_branches, if_node, while_node
 from core_ir.dim import Dim, maximum
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import Constant, Function, Node, Value
@@ -46,7 +47,9 @@ def _read_if(scope: Scope, node: FileNode, inputs: Inputs) -> Outputs:
         scope.nodes += taken.nodes
         return dict(zip(wanted, taken.results, strict=True))
     names = list(wanted)
-    made = if_node(condition, [branch("then"), branch("else")], names, _new_size(scope, names))
+    makers = [partial(branch, kind) for kind in ("then", "else")]
+    branches = fitting_branches(makers, scope.folder.new_size, (node.origin,))
+    made = if_node(condition, branches, names, _new_size(scope, names))
     return dict(zip(names, _added(scope, node, made), strict=True))
 
 

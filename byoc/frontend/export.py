@@ -237,18 +237,25 @@ def _needed_opset(node: Node) -> int:
     return own if model.functions else max([OLDEST_OPSET, *versions])
 
 
-def _versions(model: ModelProto, opset: int) -> list[int | None]:
+def _versions(model: ModelProto, opset: int, but: str = "") -> list[int | None]:
     """The version that each of a model's ONNX ops has in an opset."""
     nodes = with_nested([*model.graph.node, *(n for f in model.functions for n in f.node)])
-    schemas = [schema_of(node.op_type, opset) for node in nodes if domain_of(node) == ONNX_DOMAIN]
+    ops = [n.op_type for n in nodes if domain_of(n) == ONNX_DOMAIN and n.op_type != but]
+    schemas = [schema_of(op, opset) for op in ops]
     return [schema.since_version if schema else None for schema in schemas]
+
+
+def means_the_same(model: ModelProto, opset: int) -> bool:
+    """Whether each of a model's ops has the same version in another opset, or is an Identity."""
+    own = opsets_of(model).get(ONNX_DOMAIN, opset)
+    return _versions(model, own, but="Identity") == _versions(model, opset, but="Identity")
 
 
 def in_opset(model: ModelProto, opset: int) -> ModelProto:
     """Convert a model to another opset, if any of its ops differs there."""
-    own = opsets_of(model).get(ONNX_DOMAIN, opset)
-    if _versions(model, own) == _versions(model, opset):
+    if means_the_same(model, opset):
         return model
+    own = opsets_of(model)[ONNX_DOMAIN]
     try:
         return version_converter.convert_version(inliner.inline_local_functions(model), opset)
     except (RuntimeError, version_converter.ConvertError) as error:

@@ -8,12 +8,13 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf import json_format, message, text_format
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from byoc.frontend.protos import dtype_of, error_context
 from core_ir.errors import ModelError
@@ -39,6 +40,9 @@ _PARSE_ERRORS = (
     ValueError,
 )
 _DETAIL_SHOWN = 300
+_NARROW_INTEGERS = {"INT4": np.int8, "UINT4": np.uint8, "INT2": np.int8, "UINT2": np.uint8}
+"""The integer types of under 8 bits, each with the type of a byte that holds its values."""
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
 def format_of(path: Path) -> str:
@@ -127,13 +131,31 @@ class TensorReader:
     def embed(self, tensor: TensorProto) -> None:
         """Move a tensor's data into the message, if it is outside."""
         if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
+            with error_context(f"the tensor {tensor.name!r}"):
+                tensor.raw_data = bytes(self._external(tensor, _nbytes(tensor)))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+    def widened(self, tensor: TensorProto) -> Array | None:
+        """Read integers of under 8 bits as bytes. A tensor of any other type gives None."""
+        if (byte := _NARROW_INTEGERS.get(_type_name(tensor))) is None:
+            return None
+        self.embed(tensor := copy(tensor))
+        try:
+            return numpy_helper.to_array(tensor).astype(byte)
+        except ValueError as error:
+            raise ModelError(f"the data of {tensor.name!r} does not fill it: {error}") from None
 
     def _external(self, tensor: TensorProto, nbytes: int) -> memoryview:
+        if not nbytes:
+            return memoryview(b"")
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
-        start = int(entries.get("offset", 0))
-        end = start + int(entries.get("length", nbytes))
+        try:
+            start, length = (int(entries.get(key, 0)) for key in ("offset", "length"))
+        except ValueError as error:
+            raise ModelError(f"its place in {location!r} is no number: {error}") from None
+        end = start + (length or nbytes)  # some writers give 0 for a length that they leave out
         if location not in self._files:
             self._files[location] = _mapped(self._path_of(location))
         file = self._files[location]
@@ -150,6 +172,19 @@ class TensorReader:
         if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
             raise ModelError(f"its data is in {location!r}, outside the model's folder")
         return path
+
+
+def _type_name(tensor: TensorProto) -> str:
+    is_known = tensor.data_type in TensorProto.DataType.values()
+    return str(TensorProto.DataType.Name(tensor.data_type)) if is_known else "UNDEFINED"
+
+
+def _nbytes(tensor: TensorProto) -> int:
+    """The bytes of a tensor of any of ONNX's types."""
+    if (name := _type_name(tensor)) == "UNDEFINED":
+        raise ModelError(f"{tensor.data_type} is not an element type")
+    bits = _PACKED_BITS.get(name) or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 def _type_of(code: int, dims: Sequence[int]) -> TensorType:

@@ -25,14 +25,8 @@ MAX_INLINED_NODES = 1_000_000
 
 LAYERS = ("RNN", "GRU", "LSTM")
 """These are read as their parts too, and a target may likewise want them whole."""
-IsKeptWhole: TypeAlias = Callable[[str, Origin], bool]
-"""Whether a node that could be inlined stays opaque, given its op, such as "acme::Block"."""
 
 _Key: TypeAlias = tuple[str, str, str]
-
-
-def never(op: str, origin: Origin) -> bool:
-    return False
 
 
 class FunctionTable:

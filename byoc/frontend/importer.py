@@ -6,49 +6,48 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
-from onnx import ModelProto, NodeProto, TensorShapeProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, version_converter
 from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceError
 
+from byoc.frontend.broadcasting import Broadcaster
 from byoc.frontend.control import CONTROL_READERS
 from byoc.frontend.files import TensorReader, load_model
-from byoc.frontend.functions import FunctionTable, IsKeptWhole, never
-from byoc.frontend.opaque import OpaqueNodes
+from byoc.frontend.functions import FunctionTable
+from byoc.frontend.inputs import Signature, assumptions_of, equal_sizes, read_inputs
+from byoc.frontend.opaque import Excerpts
 from byoc.frontend.protos import (
     ELEMENT_TYPES,
     OLDEST_OPSET,
     ONNX_DOMAIN,
     domain_of,
-    dtype_of,
-    error_context,
+    first_schema_from,
     formal_inputs,
+    newest_opset,
     opsets_of,
-    schema_of,
     with_nested,
 )
+from byoc.frontend.queries import NO_BACKENDS, BackendQueries
 from byoc.frontend.scope import ImportContext, Scope
 from byoc.frontend.sequences import SEQUENCE_READERS
 from byoc.frontend.topology import FileGraph, read_graph
 from byoc.passes.fold import ConstantFolder
-from byoc.passes.retype import fix_shapes
-from core_ir.dim import Dim, as_symbol, symbol, symbols
 from core_ir.errors import ModelError, UnsupportedError
-from core_ir.graph import MAIN, Constant, Function, IRModule, Value
+from core_ir.graph import MAIN, Constant, Function, IRModule
 from core_ir.rewrite import without_dead_nodes
 from core_ir.spelling import reader_of
 from core_ir.traversal import post_order
-from core_ir.types import TensorType
 
 _DEFAULTS_SINCE = 4
 """From this IR version on, an initializer that is also an input is only a default."""
+_SELDOM_FED = ("Pad", "Resize", "Split", "Upsample", "Reduce")
+"""These could take their pads or axes from a run, but a default is there by an exporter's habit."""
 log = logging.getLogger(__name__)
-
-_ANONYMOUS = ("", "?", "-1", "None")
-"""What exporters call a size that they know nothing of. Two of these need not be equal."""
 
 
 def import_onnx(
@@ -56,15 +55,16 @@ def import_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     freeze: bool = False,
-    is_kept_whole: IsKeptWhole = never,
+    queries: BackendQueries = NO_BACKENDS,
 ) -> IRModule:
     """Read a model. `shapes` fixes its inputs' sizes, and `freeze` makes defaults constants."""
     path = None if isinstance(source, ModelProto) else Path(source)
     model = source if isinstance(source, ModelProto) else load_model(Path(source))
     if not model.graph.output:
         raise ModelError(f"{path or 'the model'} has no ONNX graph, or one with no outputs")
-    opset, graph = _supported_opset(model), read_graph(model.graph)
-    read = partial(_import, model, opset, graph, TensorReader(path), shapes or {}, is_kept_whole)
+    model, opset = _in_supported_opset(model)
+    graph = read_graph(model.graph)
+    read = partial(_import, model, opset, graph, TensorReader(path), shapes or {}, queries)
     has_defaults = model.ir_version >= _DEFAULTS_SINCE and not freeze
     defaults = {v.name for v in model.graph.input if has_defaults and v.name in graph.initializers}
     try:
@@ -81,15 +81,14 @@ def _read_freezing_static_inputs(
 ) -> IRModule:
     """Read a model, freezing the defaults that an op must know at build time.
     Some exporters list every initializer as an input, axes and pads too."""
-    try:
+    if not (needed := _defaults_needed_at_build(graph, opset, graph.proto.node, defaults)):
+        return read(defaults)
+    with suppress(UnsupportedError):
         module = read(defaults)
-    except UnsupportedError:
-        if not (needed := _defaults_needed_at_build(graph, opset, graph.proto.node, defaults)):
-            raise
-    else:
         opaque = {origin for n in module.main.all_nodes if n.foreign for origin in n.origins}
         nodes = [node.proto for node in graph.nodes if node.origin in opaque]
-        if not (nodes and (needed := _defaults_needed_at_build(graph, opset, nodes, defaults))):
+        nodes += [n for n in with_nested(graph.proto.node) if n.op_type.startswith(_SELDOM_FED)]
+        if not _defaults_needed_at_build(graph, opset, nodes, defaults):
             return module
     log.info("these inputs must be known now, and keep their defaults: %s", sorted(needed))
     return read(defaults - needed)
@@ -101,7 +100,7 @@ def _import(
     graph: FileGraph,
     tensors: TensorReader,
     shapes: Mapping[str, Sequence[int]],
-    is_kept_whole: IsKeptWhole,
+    queries: BackendQueries,
     replaceable: set[str],
 ) -> IRModule:
     """Read the graph into a module. `replaceable` names the initializers that stay inputs."""
@@ -112,80 +111,60 @@ def _import(
         for v in inputs
         if v.name in graph.initializers
     }
-    params, sizes = read_inputs(inputs, defaults, shapes)
     literals = [node.proto.output[0] for node in graph.nodes if node.is_constant]
-    folder = ConstantFolder([*graph.initializers, *literals], sizes)
-    opaque, open_sizes = OpaqueNodes(model, tensors, sizes), frozenset(symbols(*sizes.values()))
-    context = ImportContext(opset, tensors, opaque, folder, defaults, open_sizes, is_kept_whole)
-    scope = Scope(context, graph)
-    results = scope.outputs_for({param.name: param for param in params})
-    for output, value in zip(model.graph.output, results, strict=True):
-        if output.type.tensor_type.elem_type not in (0, ELEMENT_TYPES[value.dtype]):
-            raise ModelError(f"the output {output.name!r} is {value.type}, not as declared")
-    module = IRModule(
-        {MAIN: without_dead_nodes(Function(MAIN, params, tuple(scope.nodes), tuple(results)))},
-        output_names=tuple(output.name for output in model.graph.output),
-        defaults=defaults,
-        baked=frozenset(folder.baked),
-    )
-    return context.random.with_inputs(module)
+    excerpts = Excerpts(model, tensors)
 
-
-def _supported_opset(model: ModelProto) -> int:
-    """The model's ONNX opset, if it is supported. A model of custom ops alone needs none."""
-    opset = opsets_of(model).get(ONNX_DOMAIN)
-    if opset is None and any(domain_of(node) == ONNX_DOMAIN for node in model.graph.node):
-        raise ModelError("the model imports no opset for ONNX's own ops")
-    newest = onnx.defs.onnx_opset_version()
-    if opset is not None and not OLDEST_OPSET <= opset <= newest:
-        advice = "convert it with onnx.version_converter"
-        advice = "upgrade onnx, or export it with an older one" if opset > newest else advice
-        raise UnsupportedError(
-            f"the model has opset {opset}, not {OLDEST_OPSET} to {newest}: {advice}"
+    def read(signature: Signature, broadcaster: Broadcaster) -> IRModule:
+        taken = [*signature.sizes, *(size.name for size in signature.names)]
+        folder = ConstantFolder([*graph.initializers, *literals], taken)
+        context = ImportContext(
+            opset, tensors, excerpts, folder, signature.sizes, broadcaster, queries
         )
-    return opset or OLDEST_OPSET
+        scope, params = Scope(context, graph), signature.params
+        results = scope.outputs_for({param.name: param for param in params})
+        for output, value in zip(model.graph.output, results, strict=True):
+            if output.type.tensor_type.elem_type not in (0, ELEMENT_TYPES[value.dtype]):
+                raise ModelError(f"the output {output.name!r} is {value.type}, not as declared")
+        main = without_dead_nodes(Function(MAIN, params, tuple(scope.nodes), tuple(results)))
+        names = tuple(output.name for output in model.graph.output)
+        module = IRModule({MAIN: main}, names, defaults, frozenset(folder.baked))
+        return context.random.with_inputs(module)
+
+    return _read_learning_of_sizes(read, read_inputs(inputs, defaults, shapes))
 
 
-def read_inputs(
-    inputs: Sequence[ValueInfoProto],
-    defaults: Mapping[str, Constant],
-    shapes: Mapping[str, Sequence[int]],
-) -> tuple[tuple[Value, ...], dict[str, Dim]]:
-    """Make the parameters, and find what each named size stands for once `shapes` is applied."""
-    declared = []
-    for value in inputs:
-        known = defaults[value.name].shape if value.name in defaults else shapes.get(value.name)
-        with error_context(f"the input {value.name!r}"):
-            declared.append(Value(value.name, _declared_type(value, known)))
-    signature = IRModule({MAIN: Function(MAIN, tuple(declared), (), ())})
-    params = fix_shapes(signature, shapes).main.params
-    sizes = {
-        named.name: fixed
-        for before, after in zip(declared, params, strict=True)
-        for dim, fixed in zip(before.shape, after.shape, strict=True)
-        if (named := as_symbol(dim))
-    }
-    return params, sizes
+def _read_learning_of_sizes(
+    read: Callable[[Signature, Broadcaster], IRModule], signature: Signature
+) -> IRModule:
+    """Read a model, and again if its ops show how its open sizes are related in every run."""
+    module = read(signature, broadcaster := Broadcaster(signature.names))
+    assumed = assumptions_of(module.main) if len(signature.names) > 1 else ()
+    equal, dominant = equal_sizes(signature.names, assumed), broadcaster.dominances(assumed)
+    if not equal and not dominant:
+        return module
+    signature = signature.with_equal(equal)
+    return read(signature, Broadcaster(signature.names, dominant))
 
 
-def _declared_type(value: ValueInfoProto, known_shape: Sequence[Dim] | None) -> TensorType:
-    if value.type.WhichOneof("value") not in ("tensor_type", None):
-        raise UnsupportedError("it is not a tensor")
-    tensor = value.type.tensor_type
-    dtype, dims = dtype_of(tensor.elem_type), list(tensor.shape.dim)
-    if not tensor.HasField("shape"):
-        if known_shape is None:
-            raise UnsupportedError("the model does not tell its rank, so its shape must be given")
-        dims = [TensorShapeProto.Dimension() for _ in known_shape]
-    type_ = TensorType(dtype, tuple(_dim(d, f"{value.name}.{i}") for i, d in enumerate(dims)))
-    type_.require_within_limits()
-    return type_
-
-
-def _dim(dim: TensorShapeProto.Dimension, name_if_none: str) -> Dim:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    return symbol(name_if_none if dim.dim_param in _ANONYMOUS else dim.dim_param)
+def _in_supported_opset(model: ModelProto) -> tuple[ModelProto, int]:
+    """The model and its ONNX opset, both converted if that is older than our readers."""
+    if not model.opset_import and any(domain_of(n) == ONNX_DOMAIN for n in model.graph.node):
+        raise ModelError("the model imports no opset for ONNX's own ops")
+    newest = newest_opset(ONNX_DOMAIN)
+    if (opset := opsets_of(model).get(ONNX_DOMAIN, newest)) > newest:
+        raise UnsupportedError(
+            f"the model has opset {opset}, and onnx knows none after {newest}:"
+            " upgrade onnx, or export it with an older one"
+        )
+    if opset >= OLDEST_OPSET:
+        return model, opset
+    try:
+        return version_converter.convert_version(model, OLDEST_OPSET), OLDEST_OPSET
+    except (RuntimeError, ValueError, version_converter.ConvertError, InferenceError) as error:
+        raise UnsupportedError(
+            f"the model has opset {opset}, and ONNX cannot convert it to {OLDEST_OPSET}:"
+            f" {str(error).rpartition('failed: ')[2]}"
+        ) from None
 
 
 def _undefined_ops(graph: FileGraph, functions: FunctionTable, opset: int) -> Counter[str]:
@@ -203,6 +182,8 @@ def _defaults_needed_at_build(
     graph: FileGraph, opset: int, nodes: Iterable[NodeProto], defaults: Collection[str]
 ) -> set[str]:
     """Find the defaults that would give these nodes their axes, pads and the like at build time."""
+    if not defaults:
+        return set()
     every = with_nested(graph.proto.node)
     producers = {name: node for node in every for name in node.output if name}
     fed = {value.name for value in graph.proto.input}.difference(defaults)
@@ -225,7 +206,7 @@ def _attribute_inputs(node: NodeProto, opset: int) -> Iterator[str]:
 
 
 def _schema(node: NodeProto, opset: int) -> OpSchema | None:
-    return schema_of(node.op_type, opset) if domain_of(node) == ONNX_DOMAIN else None
+    return first_schema_from(node.op_type, opset) if domain_of(node) == ONNX_DOMAIN else None
 
 
 def _static_inputs(op: str) -> frozenset[str] | None:

@@ -70,6 +70,21 @@ def schema_of(op: str, opset: int) -> OpSchema | None:
     return onnx.defs.get_schema(op, opset) if onnx.defs.has(op, opset) else None
 
 
+@cache
+def first_schema_from(op: str, opset: int) -> OpSchema | None:
+    """Look up an op in an opset, or else in the first later one that has it.
+    onnxruntime's optimiser writes LayerNormalization into files of any opset."""
+    later = range(opset, max(opset, newest_opset(ONNX_DOMAIN)) + 1)
+    return next(filter(None, (schema_of(op, version) for version in later)), None)
+
+
+def newest_opset(domain: str) -> int:
+    """The version of a domain that a model does not import, as onnxruntime takes it."""
+    if domain == onnx.defs.ONNX_ML_DOMAIN:
+        return onnx.defs.onnx_ml_opset_version()
+    return onnx.defs.onnx_opset_version() if domain == ONNX_DOMAIN else 1
+
+
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
 
@@ -110,6 +125,8 @@ def attributes(node: NodeProto, schema: OpSchema, read: _ReadTensor) -> dict[str
     declared = schema.attributes
     given = {name: a.default_value for name, a in declared.items() if a.default_value.type}
     for attribute in node.attribute:
+        if attribute.name.startswith("__"):  # ONNX leaves such names to tools
+            continue
         if attribute.name not in declared:
             raise ModelError(f"there is no attribute {attribute.name!r} in this opset")
         expected: Any = declared[attribute.name].type

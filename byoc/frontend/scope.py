@@ -3,43 +3,42 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto
+from onnx import FunctionProto, TensorProto
 from onnx.defs import OpSchema
 
+from byoc.frontend.broadcasting import Broadcaster
 from byoc.frontend.control import CONTROL_READERS
+from byoc.frontend.fallback import OpaqueGroup
 from byoc.frontend.files import TensorReader
-from byoc.frontend.functions import (
-    LAYERS,
-    IsKeptWhole,
-    body_of,
-    credited_to,
-    never,
-    schema_function,
-)
-from byoc.frontend.opaque import OpaqueNodes, feeds_inference
+from byoc.frontend.functions import LAYERS, body_of, credited_to, schema_function
+from byoc.frontend.narrow_weights import MATMUL_N_BITS, read_matmul_n_bits
+from byoc.frontend.opaque import Excerpts
 from byoc.frontend.protos import (
     ONNX_DOMAIN,
     attributes,
     domain_of,
     error_context,
+    first_schema_from,
     input_names,
     opsets_of,
-    schema_of,
 )
+from byoc.frontend.queries import NO_BACKENDS, BackendQueries
 from byoc.frontend.sequences import SEQUENCE_READERS, Items
 from byoc.frontend.topology import FileGraph, FileNode
-from byoc.passes.fold import ConstantFolder
+from byoc.passes.fold import ConstantFolder, is_too_long
 from core_ir.builder import Builder, refusing_misfits
-from core_ir.dim import Dim, Symbol, bounds, maximum, symbols
+from core_ir.control import MisfitError
+from core_ir.dim import Dim, Symbolic
 from core_ir.errors import ModelError, UnsupportedError
-from core_ir.graph import MAIN, Constant, IRModule, Node, Value
+from core_ir.graph import BIND_SIZES, MAIN, Constant, IRModule, Node, Value
+from core_ir.ops.generate import DIMS
 from core_ir.ops.random import RANDOM
 from core_ir.rewrite import rewired
 from core_ir.spelling import Results, Use, computed_reader_of, reader_of
@@ -47,10 +46,6 @@ from core_ir.types import Array, DType, Shape, TensorType
 from json_runtime.format.program import ENTROPY, RANDOM_INPUTS, RUN_NUMBER
 
 MAX_DEPTH = 64
-_BROADCASTING = frozenset(
-    "Add Sub Mul Div Mod Pow Max Min Sum Mean Where And Or Xor BitwiseAnd BitwiseOr BitwiseXor"  # noqa: SIM905
-    " BitShift Equal Less LessOrEqual Greater GreaterOrEqual".split()
-)
 
 
 class RandomSource:
@@ -85,11 +80,12 @@ class ImportContext:
 
     opset: int
     tensors: TensorReader
-    opaque: OpaqueNodes
+    excerpts: Excerpts
     folder: ConstantFolder
-    defaults: Mapping[str, Constant]
-    input_sizes: frozenset[Symbol]
-    is_kept_whole: IsKeptWhole = never
+    sizes: Mapping[str, Dim]
+    """What the file's names for the inputs' sizes stand for."""
+    broadcaster: Broadcaster
+    queries: BackendQueries
     nested_constants: dict[tuple[FileGraph, str], Constant] = field(default_factory=dict)
     """The body of a loop may be read more than once."""
     random: RandomSource = field(default_factory=RandomSource)
@@ -108,11 +104,18 @@ class Scope:
         self._values: dict[str, Value] = {}
         self._sequences: dict[str, Items] = {}
         self._outer = outer
+        self._group: OpaqueGroup | None = None
+        self._named: dict[Dim, Symbolic] = dict(outer._named) if outer else {}
+        """The symbols that stand for long formulas."""
         self.trips: tuple[Value, ...] = outer.trips if outer else ()
         """The number of the trip of each loop around it."""
         self._depth: int = outer._depth + 1 if outer else 0
         if self._depth > MAX_DEPTH:
             raise ModelError(f"functions and subgraphs are nested more than {MAX_DEPTH} deep")
+
+    @property
+    def is_main(self) -> bool:
+        return self._outer is None
 
     def nested(self, graph: FileGraph) -> Scope:
         return Scope(self.context, graph, self)
@@ -126,35 +129,47 @@ class Scope:
 
     def outputs_for(self, inputs: Mapping[str, Value]) -> list[Value]:
         self._values.update(inputs)
-        for node in self.graph.nodes:
-            with error_context(f"{node.proto.op_type} {node.origin.node!r}"):
+        for count, node in enumerate(self.graph.nodes, 1):
+            with error_context(str(node.origin)):
                 self._add(node)
+            if self._group and (results := self._group.close(count)) is not None:
+                self._values.update(results)
+                self._group = None
         return [self.value(output.name) for output in self.graph.proto.output]
 
     def add(self, node: FileNode, op: str, *inputs: Value, **attrs: Any) -> Value:
         """Add one step of the work of `node`, and return its result."""
         builder = Builder((node.origin,))
-        result = builder.add(op, *inputs, **attrs)
+        with _typing():
+            result = builder.add(op, *inputs, **attrs)
         self.keep(builder.nodes)
         return self.folder.stand_in(result)
 
     def schema(self, node: FileNode) -> OpSchema:
         if domain_of(node.proto) != ONNX_DOMAIN:
             raise UnsupportedError(f"it belongs to the domain {node.proto.domain!r}")
-        if (schema := schema_of(node.proto.op_type, self.context.opset)) is None:
+        if (schema := first_schema_from(node.proto.op_type, self.context.opset)) is None:
             raise UnsupportedError(f"opset {self.context.opset} has no such op")
+        given = {attribute.name for attribute in node.proto.attribute}
+        if schema.since_version > self.context.opset and not given <= schema.attributes.keys():
+            raise UnsupportedError(f"it is not the op that opset {schema.since_version} adds")
         return schema
 
     def keep(self, nodes: Sequence[Node]) -> None:
         """Fold these nodes, and add what remains of them."""
         self.nodes += [kept for node in nodes for kept in self.folder.visit(node)]
 
+    def owner(self, name: str) -> Scope:
+        """The scope whose graph defines a value: this one, or one around it."""
+        is_own = name in self._values or name in self.graph.defined
+        return self if is_own or not self._outer else self._outer.owner(name)
+
     def value(self, name: str) -> Value:
         if name in self._sequences:
             raise UnsupportedError(f"{name!r} is a sequence, which only the sequence ops can take")
         if name not in self._values:
-            if self._outer and name not in self.graph.defined:
-                return self._outer.value(name)
+            if (owner := self.owner(name)) is not self:
+                return owner.value(name)
             self._define(name, self.graph.initializer(name, self.context.tensors))
         return self.folder.stand_in(self._values[name])
 
@@ -172,23 +187,32 @@ class Scope:
 
     def _add(self, node: FileNode) -> None:
         """Read one node of the file: a constant, a sequence op, a defined op, or else opaque."""
-        if node.is_constant:
-            self._define(node.proto.output[0], self._literal(node))
+        if self._group and self._group.feeds(node):
+            self._group.add(node)
             return
-        if domain_of(node.proto) == ONNX_DOMAIN and node.proto.op_type in SEQUENCE_READERS:
-            self._on_sequences(node, self.schema(node))
-            return
-        inputs = [self.value(n) if n else None for n in (*node.proto.input, *node.captures)]
         try:
-            self._add_expanded(node, inputs)
+            if node.is_constant:
+                self._define(node.proto.output[0], self._literal(node))
+            elif domain_of(node.proto) == ONNX_DOMAIN and node.proto.op_type in SEQUENCE_READERS:
+                self._on_sequences(node, self.schema(node))
+            else:
+                names = (*node.proto.input, *node.captures)
+                self._add_expanded(node, [self._operand(node, n) if n else None for n in names])
         except UnsupportedError as error:
-            self._add_opaque(node, inputs, str(error))
+            if self._group:
+                self._group.add(node)
+            else:
+                self._group = OpaqueGroup(self, node, str(error))
 
-    def _add_opaque(self, node: FileNode, inputs: Sequence[Value | None], reason: str) -> None:
-        opaque = self.context.opaque.make(node, inputs, reason, self.graph.declared)
-        self._values.update((value.name, value) for value in opaque.outputs)
-        self.folder.baked.update(v.name for v in opaque.operands if feeds_inference(v))
-        self.nodes.append(opaque)
+    def _operand(self, node: FileNode, name: str) -> Value:
+        """Get an input of a node. Weights of under 8 bits that it only dequantises become bytes."""
+        tensor = self.owner(name).graph.initializers.get(name)
+        if node.proto.op_type != "DequantizeLinear" or not isinstance(tensor, TensorProto):
+            return self.value(name)
+        if (data := self.context.tensors.widened(tensor)) is None:
+            return self.value(name)
+        self.folder.baked.add((widened := self.folder.constant(name, data)).name)
+        return widened
 
     def _on_sequences(self, node: FileNode, schema: OpSchema) -> None:
         needed, count = node.proto.input[: schema.min_input], len(node.proto.input)
@@ -205,48 +229,51 @@ class Scope:
 
     def _add_expanded(self, node: FileNode, inputs: Sequence[Value | None]) -> None:
         """Add the node as ops that we define, or raise an `UnsupportedError`."""
-        if function := self.context.opaque.functions.called_by(node.proto):
-            self._inline(node, inputs, function)
+        if function := self.context.excerpts.functions.called_by(node.proto):
+            self._inline(node, function)
+            return
+        if node.op == MATMUL_N_BITS:
+            if not self._added_whole(node, is_wanted=self.context.queries.result_types is not None):
+                with _typing():
+                    self._values[node.outputs[0]] = read_matmul_n_bits(self, node, inputs)
             return
         schema = self.schema(node)
         if read := CONTROL_READERS.get(schema.name):
             self._values.update(read(self, node, inputs[: len(node.proto.input)]))
             return
-        if schema.name in LAYERS and self._added_whole(node, inputs):
+        if schema.name in LAYERS and self._added_whole(node):
             return
         try:
             self._add_defined(node, schema, inputs)
         except UnsupportedError:
             input_names(schema, inputs)
             attributes(node.proto, schema, self.context.tensors.array)
-            if not (function := schema_function(schema, self.context.opset, node.proto, inputs)):
+            opset = max(self.context.opset, schema.since_version)
+            if not (function := schema_function(schema, opset, node.proto, inputs)):
                 raise
-            self._inline(node, inputs, function, is_standard=True)
+            self._inline(node, function, is_standard=True)
 
-    def _added_whole(self, node: FileNode, inputs: Sequence[Value | None]) -> bool:
-        """Add the node as an opaque one, if a target wants it so and it can be typed so."""
-        op = f"{domain_of(node.proto)}::{node.proto.op_type}"
-        if self.context.is_kept_whole(op, node.origin):
+    def _added_whole(self, node: FileNode, is_wanted: bool = False) -> bool:
+        """Add the node as an opaque one, if a backend wants it so and it can be typed so."""
+        if is_wanted or self.context.queries.is_kept_whole(node.op, node.origin):
             with suppress(UnsupportedError):
-                self._add_opaque(node, inputs, "it is left whole for a target")
-                return True
+                group = OpaqueGroup(self, node, "it is left whole for a target")
+                if (results := group.close(self.graph.nodes.index(node) + 1)) is not None:
+                    self._values.update(results)
+                    return True
         return False
 
-    def _inline(
-        self,
-        node: FileNode,
-        inputs: Sequence[Value | None],
-        function: FunctionProto,
-        is_standard: bool = False,
-    ) -> None:
+    def _inline(self, node: FileNode, function: FunctionProto, is_standard: bool = False) -> None:
         """Inline a call. The parts of a standard op keep the call's origin, and none is opaque."""
-        if self._added_whole(node, inputs):
+        if self._added_whole(node):
             return
         opset = opsets_of(function).get(ONNX_DOMAIN, self.context.opset)
-        context = replace(self.context, opset=opset, opaque=self.context.opaque.within(function))
+        excerpts = self.context.excerpts.within(function)
+        context = replace(self.context, opset=opset, excerpts=excerpts)
         body = body_of(node, function, self.graph.wanted)
         if is_standard:
-            context, body = replace(context, is_kept_whole=never), credited_to(node.origin, body)
+            context = replace(context, queries=NO_BACKENDS)
+            body = credited_to(node.origin, body)
         callee = Scope(context, body, self)
         results = callee.outputs_for({name: self.value(name) for name in node.reads})
         for part in callee.nodes if is_standard else ():
@@ -270,12 +297,12 @@ class Scope:
         self, node: FileNode, schema: OpSchema, inputs: Sequence[Value | None]
     ) -> None:
         """Add the nodes that the op's reader makes, their results named as in the file."""
-        outputs = node.proto.output
+        outputs = node.outputs
         if len(outputs) > schema.max_output:
             raise ModelError(f"it cannot have {len(outputs)} outputs")
         use = Use(
             schema.name,
-            self.context.opset,
+            max(self.context.opset, schema.since_version),
             tuple(filter(None, inputs)),
             tuple(name in self.graph.wanted for name in outputs),
             builder := Builder((node.origin,)),
@@ -283,8 +310,7 @@ class Scope:
             lambda position: self.folder.new_size(f"{outputs[0]}.{position}"),
             partial(self.context.random.draw, builder, self.trips),
         )
-        with refusing_misfits():
-            results = self._read(use, node, schema, inputs)
+        results = self._read(use, node, schema, inputs)
         results = [results] if isinstance(results, Value) else results
         if any(use.wanted[len(results) :]):
             raise UnsupportedError(f"its output {schema.outputs[len(results)].name!r} is read")
@@ -293,6 +319,21 @@ class Scope:
         named = {value: replace(value, name=name) for name, value in given if value in made}
         self._values.update((name, named.get(value, value)) for name, value in given)
         self.keep([rewired(new, named) for new in use.builder.nodes])
+        for name, _ in given:
+            self._values[name] = self._with_short_sizes(node, self.value(name))
+
+    def _with_short_sizes(self, node: FileNode, x: Value) -> Value:
+        """Bind each extent whose formula has grown too long to a symbol, and reshape `x` to it."""
+        for axis, dim in enumerate(x.shape):
+            if is_too_long(dim) and dim not in self._named:
+                size = self._named[dim] = self.folder.new_size(f"{x.name}.{axis}")
+                self.context.broadcaster.note_formula(size.symbols[0], dim)
+                formula = self.add(node, DIMS, values=(dim,), shape=(1,))
+                self.nodes.append(
+                    Node(BIND_SIZES, (formula,), (), {"binds": (size,)}, (node.origin,))
+                )
+        shape = tuple(self._named.get(dim, dim) for dim in x.shape)
+        return x if shape == x.shape else self.add(node, "Reshape", x, shape=shape)
 
     def _read(
         self, use: Use, node: FileNode, schema: OpSchema, inputs: Sequence[Value | None]
@@ -302,47 +343,30 @@ class Scope:
         attrs = attributes(node.proto, schema, self.context.tensors.array)
         named = list(zip(input_names(schema, inputs), inputs, strict=True))
         operands = [value for name, value in named if name not in static]
-        try:
-            fixed = {n: self.elements(value, n) for n, value in named if value and n in static}
-            return read(
-                use, *expand_operands(use, operands, self.context.input_sizes), **attrs | fixed
-            )
-        except UnsupportedError:
-            if (read_computed := computed_reader_of(schema.name)) is None:
-                raise
-        return read_computed(use, *inputs, **attrs)
+        broadcaster = self.context.broadcaster
+        with _typing():
+            try:
+                fixed = {n: self.elements(value, n) for n, value in named if value and n in static}
+                if use.op == "Expand":
+                    return broadcaster.expand(use, use.inputs[0], fixed["shape"])
+                return read(use, *broadcaster.operands(use, operands), **attrs | fixed)
+            except UnsupportedError:
+                if (read_computed := computed_reader_of(schema.name)) is None:
+                    raise
+            return read_computed(use, *inputs, **attrs)
 
     def elements(self, value: Value, role: str) -> tuple[Any, ...]:
         """The contents of an input that must be known at build time. `role` names it in errors."""
         if (elements := self.folder.elements(value)) is None:
-            hint = ", unless the defaults are frozen" if value.name in self.context.defaults else ""
-            raise UnsupportedError(f"its input {role!r} is known only at run time{hint}")
+            raise UnsupportedError(f"its input {role!r} is known only at run time")
         return elements
 
 
-def expand_operands(
-    use: Use, operands: Sequence[Value | None], input_sizes: Collection[Symbol]
-) -> Sequence[Value | None]:
-    """Wrap an `Expand` around each operand that may have to broadcast at run time.
-
-    In the IR only a literal 1 broadcasts. That keeps kernels simple, and suits the sizes of a
-    model's inputs, which nearly always equal what they meet. `Expand` broadcasts any size.
-    """
-    if use.op not in _BROADCASTING or all(value.type.is_static for value in use.inputs):
-        return operands
-
-    def may_be_one(dim: Dim) -> bool:
-        """Whether an extent may well be 1, as that of `x[-1:]`, or one that depends on data."""
-        sizes = symbols(dim)
-        return bool(sizes) and (bounds(dim)[1] <= 1 or any(s not in input_sizes for s in sizes))
-
-    def widened(dim: Dim, from_back: int) -> Dim:
-        met = [v.shape[from_back] for v in use.inputs if v.rank >= -from_back]
-        firm = [other for other in met if other != 1 and not may_be_one(other)]
-        return firm[0] if firm else reduce(maximum, filter(may_be_one, met), dim)
-
-    def expanded(x: Value) -> Value:
-        shape = tuple(widened(d, i) if may_be_one(d) else d for i, d in enumerate(x.shape, -x.rank))
-        return x if shape == x.shape else use.builder.add("Expand", x, shape=shape)
-
-    return list(map(expanded, use.inputs))
+@contextmanager
+def _typing() -> Iterator[None]:
+    """Mark the errors of an op that is well formed, but does not fit its operands."""
+    try:
+        with refusing_misfits():
+            yield
+    except ModelError as error:
+        raise MisfitError(error) from None

@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from byoc.frontend import import_onnx
 from byoc.frontend.files import IR_TEXT, contents_of, format_of, load_model
-from byoc.frontend.functions import IsKeptWhole, never
-from byoc.frontend.importer import read_inputs
+from byoc.frontend.inputs import read_inputs
+from byoc.frontend.queries import NO_BACKENDS, BackendQueries
 from byoc.passes import fix_shapes
 from core_ir.dim import evaluate, symbols
 from core_ir.errors import ModelError, OptionError
@@ -26,7 +26,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
 def read_model(
-    source: Source, shapes: Shapes | None, freeze: bool, is_kept_whole: IsKeptWhole = never
+    source: Source, shapes: Shapes | None, freeze: bool, queries: BackendQueries = NO_BACKENDS
 ) -> IRModule:
     """Read a model in any form into an unplaced module, with `shapes` and `freeze` applied."""
     if not isinstance(source, str | os.PathLike | ModelProto | IRModule):
@@ -36,7 +36,7 @@ def read_model(
     if isinstance(source, str | os.PathLike) and format_of(Path(source)) == IR_TEXT:
         source = _parsed(Path(source))
     if not isinstance(source, IRModule):
-        return import_onnx(source, shapes, freeze=freeze, is_kept_whole=is_kept_whole)
+        return import_onnx(source, shapes, freeze=freeze, queries=queries)
     verify(source)
     module = _unplaced(source)
     module = _frozen(module) if freeze else module
@@ -52,7 +52,7 @@ def with_open_sizes_of_one(path: Path, shapes: Shapes) -> Shapes:
         graph = load_model(path).graph
         defaults = {tensor.name for tensor in graph.initializer}
         inputs = [v for v in graph.input if v.name in shapes or v.name not in defaults]
-        params, _ = read_inputs(inputs, {}, shapes)
+        params = read_inputs(inputs, {}, shapes).params
     ones = dict.fromkeys(symbols(*(dim for param in params for dim in param.shape)), 1)
     filled = {p.name: [evaluate(dim, ones) for dim in p.shape] for p in params}
     return {name: shape for name, shape in filled.items() if name not in defaults} | dict(shapes)

@@ -28,8 +28,21 @@ class FileNode:
     """By the names of the attributes that hold them."""
 
     @property
+    def op(self) -> str:
+        """The op as an opaque node spells it: "acme::Block"."""
+        return f"{domain_of(self.proto)}::{self.proto.op_type}"
+
+    @property
     def reads(self) -> list[str]:
         return [name for name in (*self.proto.input, *self.captures) if name]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of its outputs, less the blank ones at the end. A Split counts those too."""
+        names = list(self.proto.output)
+        while names[1:] and not names[-1] and self.proto.op_type != "Split":
+            names.pop()
+        return names
 
     @property
     def is_constant(self) -> bool:
@@ -47,8 +60,17 @@ class FileGraph:
     @cached_property
     def wanted(self) -> frozenset[str]:
         """The names of the values that are read."""
-        outputs = [output.name for output in self.proto.output]
-        return frozenset(outputs).union(*(node.reads for node in self.nodes))
+        return frozenset(self.last_reads)
+
+    @cached_property
+    def last_reads(self) -> Mapping[str, int]:
+        """The position of the last node that reads each value. Outputs are read after all nodes."""
+        reads = {name: i for i, node in enumerate(self.nodes) for name in node.reads}
+        return reads | {output.name: len(self.nodes) for output in self.proto.output}
+
+    @cached_property
+    def producers(self) -> Mapping[str, FileNode]:
+        return {name: node for node in self.nodes for name in node.proto.output if name}
 
     @cached_property
     def declared(self) -> Mapping[str, TypeProto]:
@@ -60,8 +82,17 @@ class FileGraph:
         return dict(zip(_initializer_names(self.proto), tensors, strict=True))
 
     def initializer(self, name: str, tensors: TensorReader) -> Array:
-        tensor = self.initializers[name]
-        return tensors.array(tensor) if isinstance(tensor, TensorProto) else tensors.dense(tensor)
+        """Read an initializer, once, however often the graph is read."""
+        if name not in self._arrays:
+            tensor = self.initializers[name]
+            self._arrays[name] = (
+                tensors.array(tensor) if isinstance(tensor, TensorProto) else tensors.dense(tensor)
+            )
+        return self._arrays[name]
+
+    @cached_property
+    def _arrays(self) -> dict[str, Array]:
+        return {}
 
 
 def read_graph(graph: GraphProto) -> FileGraph:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from byoc.passes.partial_values import SIZE_TYPES, as_objects, is_traced, traced
 from byoc.passes.retype import Retyper, size_names
 from core_ir.builder import Builder
 from core_ir.compute import Placeholder, Tensor
 from core_ir.control import stacks
 from core_ir.cost import at_sizes, operation_count
-from core_ir.dim import MAX_SIZE, Dim, Symbolic, as_symbol, proves_within
+from core_ir.dim import MAX_SIZE, Dim, Symbolic, as_symbol, proves_at_most, proves_within
 from core_ir.errors import ModelError, RunError
 from core_ir.evaluate import evaluate_op
 from core_ir.graph import BIND_SIZES, Constant, IRModule, Node, Value
@@ -22,6 +23,7 @@ from core_ir.op import all_ops, find_op
 from core_ir.ops.generate import DIMS
 from core_ir.rewrite import with_functions, without_dead_nodes
 from core_ir.symbolic import MAX_ELEMENTS, evaluate_symbolically
+from core_ir.traversal import post_order
 from core_ir.types import Array
 
 MAX_GROWTH = 1 << 16
@@ -33,6 +35,9 @@ MAX_OPERATIONS = 1 << 36
 """Of one folded node. A window over wide padding can ask for any number, in a few bytes."""
 MAX_COMPUTED_SIZES = 1 << 12
 """The length of a vector whose elements become sizes at run time."""
+MAX_FORMULA = 400
+"""The characters in the formula of an extent. A longer one is bound to a symbol, since each layer
+of a model may double it."""
 
 
 def fold_constants(module: IRModule) -> IRModule:
@@ -61,7 +66,8 @@ class ConstantFolder(Retyper):
         """These nodes are kept, since one in a branch or a loop may never run."""
         self._names = UniqueNames(constant_names)
         self._contents: dict[Value, tuple[Dim, ...]] = {}
-        self._joined: dict[Value, tuple[Value, ...]] = {}
+        self._producers: dict[Value, Node] = {}
+        """Of the small tensors whose elements may be known in part."""
         self._counted: set[Value] = set()
         self._budget = BUDGET
 
@@ -73,19 +79,35 @@ class ConstantFolder(Retyper):
         """The contents of `value`, if they are known. The caller is taken to rely on them."""
         if isinstance(value, Constant):
             self.baked.add(value.name)
+        return self._peek(value)
+
+    def _peek(self, value: Value) -> tuple[Any, ...] | None:
+        if isinstance(value, Constant):
             return tuple(value.data.ravel().tolist())
         return () if value.type.size == 0 else self._contents.get(value)
 
-    def known_elements(self, vector: Value) -> list[Dim | None]:
+    def known_elements(self, vector: Value) -> list[Any]:
         """The contents of a vector of a fixed length, with None for each unknown element."""
+        if (elements := self.elements(vector)) is not None:
+            return list(elements)
         if _count([vector]) > MAX_COMPUTED_SIZES:
             raise ModelError(
                 f"{vector.name!r} holds {vector.type.size} sizes: the limit is {MAX_COMPUTED_SIZES}"
             )
-        known: list[Dim | None] = []
-        for piece in self._joined.get(vector, (vector,)):
-            known += self.elements(piece) or [None] * _count([piece])
-        return known
+        known: dict[Value, Array] = {}
+        for value in post_order([vector], self._traced_operands):
+            if node := self._producers.get(value):
+                known[value] = traced(node, known)[node.outputs.index(value)]
+            else:
+                known[value] = as_objects(
+                    self._peek(value) or [None] * _count([value]), value.shape
+                )
+        if any(element is not None for element in known[vector].flat):
+            self.baked.update(value.name for value in known if isinstance(value, Constant))
+        return list(known[vector].flat)
+
+    def _traced_operands(self, value: Value) -> Sequence[Value]:
+        return self._producers[value].operands if value in self._producers else ()
 
     def _branch(self, node: Node) -> list[Node]:
         condition, *arguments = node.operands
@@ -115,9 +137,9 @@ class ConstantFolder(Retyper):
         self._replace(node.outputs, results)
 
     def _bind(self, node: Node) -> list[Node]:
-        """Fold a node that binds known sizes. One that may be out of range is left for the run."""
+        """Fold a node that binds known sizes."""
         known = self.elements(node.operands[0])
-        if known is None or not all(proves_within(size, MAX_SIZE + 1) for size in known):
+        if known is None or not all(map(_can_replace_a_symbol, known)):
             known = None
         for position, size in enumerate(node.binds):
             self._learn(size, size.dim if known is None else known[position])
@@ -126,10 +148,9 @@ class ConstantFolder(Retyper):
     def _simplify(self, node: Node) -> list[Node]:
         for value in node.outputs:
             self._contents.pop(value, None)
+            self._producers.pop(value, None)
         if node.op == BIND_SIZES:
             return self._bind(node)
-        if node.op == "Concat" and node.output.rank == 1:
-            self._joined[node.output] = node.operands
         if node.op not in all_ops() or not all(value.type.is_static for value in node.outputs):
             return [node]
         if node.op == "DequantizeLinear":  # quantised weights stay as small as they are
@@ -172,6 +193,11 @@ class ConstantFolder(Retyper):
     def _fold_sizes(self, node: Node) -> list[Node]:
         results = self._symbolic_results(node)
         if results is None:
+            if (
+                is_traced(node)
+                and _count([*node.operands, *node.outputs]) <= 2 * MAX_COMPUTED_SIZES
+            ):
+                self._producers.update(dict.fromkeys(node.outputs, node))
             return [node]
         nodes = []
         for output, values in zip(node.outputs, results, strict=True):
@@ -199,11 +225,30 @@ class ConstantFolder(Retyper):
                 known[tensor] = self._contents[value]
             else:
                 return None
+        if node.op == "Mod" and not node.attrs["fmod"] and node.output.dtype in SIZE_TYPES:
+            return _remainders(*(as_objects(known[tensor], tensor.shape) for tensor in known))
         return evaluate_symbolically(op.tensors(tensors, node.attrs), known)
 
     def _define(self, value: Value, data: Array) -> None:
         self._replacements[value] = constant = self.constant(value.name, data)
         self._counted.add(constant)
+
+
+def _remainders(a: Array, b: Array) -> list[tuple[Dim, ...]] | None:
+    """`a % b` on sizes. Mod's definition tests the sign of a remainder, which no proof can tell."""
+    if not all(proves_at_most(1, divisor) for divisor in b.flat):
+        return None
+    results = tuple(x % y for x, y in np.broadcast(a, b))
+    return None if any(map(is_too_long, results)) else [results]
+
+
+def is_too_long(size: Dim) -> bool:
+    return len(str(size)) > MAX_FORMULA
+
+
+def _can_replace_a_symbol(size: Dim) -> bool:
+    """Whether a size is short, and needs no run to check its range."""
+    return not is_too_long(size) and proves_within(size, MAX_SIZE + 1)
 
 
 def _count(values: Iterable[Value]) -> int:

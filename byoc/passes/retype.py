@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from core_ir.control import if_node, stacks, while_node
+from core_ir.control import MisfitError, fitting_branches, if_node, stacks, while_node
 from core_ir.dim import MAX_SIZE, Dim, Symbol, Symbolic, as_symbol, substitute, symbol
 from core_ir.errors import ModelError, OptionError, UnsupportedError
 from core_ir.graph import FUSED, IF, ON_DEVICE, WHILE, Function, IRModule, Node, Value
@@ -120,7 +120,7 @@ class Retyper:
         try:
             return self._with_output_types(node, result_types(node, {}))
         except ModelError as error:
-            raise ModelError(f"{node}: {error}") from None
+            raise MisfitError(f"{node}: {error}") from None
 
     def _with_output_types(self, node: Node, types: Sequence[TensorType]) -> Node:
         outputs = tuple(map(_with_type, node.outputs, types))
@@ -138,7 +138,8 @@ class Retyper:
 
     def _branch(self, node: Node) -> list[Node]:
         condition, *arguments = node.operands
-        branches = [self._body(body, arguments, ()) for body in node.bodies]
+        makers = [partial(self._body, body, arguments, ()) for body in node.bodies]
+        branches = fitting_branches(makers, self.new_size, node.origins)
         names = [value.name for value in node.outputs]
         return self._rebuilt(node, partial(if_node, condition, branches, names))
 

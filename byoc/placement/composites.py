@@ -1,13 +1,11 @@
 """Deciding which composite ops and functions a backend gets whole, and which in parts."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from byoc.backend import Rule
-from byoc.frontend.functions import IsKeptWhole
 from byoc.passes.fold import fold_constants
 from byoc.placement.match import RuleMatcher
-from byoc.placement.targets import Candidate, Reason, TargetSet, ops_of
+from byoc.placement.targets import Candidate, Reason, TargetSet
 from core_ir.graph import Function, IRModule, Node, Origin, Value
 from core_ir.ops.quantised import INDIVISIBLE_OPS, QUANTISED_OPS
 from core_ir.rewrite import is_composite, map_functions, parts_of, without_dead_nodes
@@ -125,32 +123,3 @@ def _add_reason_of_heavy_part(
         for target, reason in trial.declined[heavy].items():
             if reason != (own := reasons[target]):
                 reasons[target] = replace(own, text=f"{own}; as for its {heavy.op}: {reason}")
-
-
-def read_for_targets(read: Callable[[IsKeptWhole], IRModule], target_set: TargetSet) -> IRModule:
-    """Read a model with those calls left opaque that a target names, and then claims.
-
-    The others are inlined while reading, where they can still take part in folding and in
-    simplification. So the model is read again whenever a target declines one.
-    """
-    rules = [
-        rule for target in target_set.targets for rule in target.rules if isinstance(rule, Rule)
-    ]
-    named = {op for rule in rules for op in ops_of(rule.pattern)}
-    listing = [each.target for each in target_set.targets if each.target.ops is not None]
-    kept: set[Origin] = set()
-    declined: set[Origin] = set()
-
-    def is_kept_whole(op: str, origin: Origin) -> bool:
-        if op in named or any(target.allows(op) for target in listing):
-            kept.add(origin)
-        return origin in kept and origin not in declined
-
-    while True:
-        module = read(is_kept_whole)
-        whole = [n for n in module.main.all_nodes if n.foreign and kept.intersection(n.origins)]
-        claims = RuleMatcher(module.main, target_set.targets, target_set).claims if whole else {}
-        left = {origin for node in whole if node not in claims for origin in node.origins}
-        if left <= declined:
-            return module
-        declined |= left

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from byoc.passes.manager import PassManager
+from byoc.placement.absorb import absorb_into_fallback, find_gaps
 from byoc.placement.devices import plan_devices, request_text
 from byoc.placement.merge import merge
 from byoc.placement.outline import outline
@@ -40,7 +41,13 @@ def partition(
     while True:
         remarks: list[Remark] = []
         placed = pass_manager.run(place, module, target_set, remarks.extend)
-        outlined = pass_manager.run(outline, pass_manager.run(merge, placed), apart)
+        merged = pass_manager.run(merge, placed)
+        if gaps := find_gaps(merged, target_set):
+            absorbed = pass_manager.run(
+                absorb_into_fallback, merged, gaps, target_set, remarks.extend
+            )
+            merged = pass_manager.run(merge, absorbed)
+        outlined = pass_manager.run(outline, merged, apart)
         splits, exclusions = _check_regions(outlined, target_set)
         if not exclusions:
             if splits:

@@ -183,6 +183,10 @@ class TargetSet:
         is_forced = self.pins_on(node) or (constraint and constraint.binds_host)
         if self.assigned and candidate in self.targets and not is_forced:
             return self.assigned.objection(node, candidate.name)
+        if self.assigned and self.fallback and candidate is self.host and not is_forced:
+            spare, earlier = self.fallback.name, [t.name for t in (*self.targets, candidate)]
+            if spare not in earlier and self.assigned.targets_of(node) == {spare}:
+                return f"the plan puts it on {spare}"
         return None
 
     def over(self, function: Function) -> TargetSet:

@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from core_ir.builder import Builder
-from core_ir.dim import Dim, product
+from core_ir.dim import Dim, Symbolic, product
 from core_ir.errors import UnsupportedError
 from core_ir.graph import Value
 from core_ir.ops._checks import by_axis, require, require_length
 from core_ir.ops._common import converted, counting, cut, integer, integers, reshaped, wide_type
 from core_ir.ops.layout import expanded_shape
-from core_ir.spelling import Results, Use, reader_of, reads_computed
+from core_ir.ops.resize import Scale
+from core_ir.spelling import Results, Use, flag, reader_of, reads_computed
 from core_ir.types import DType, Shape
 
+_REDUCED = ("Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 _ENDLESS = 2.0**62
+_SIMPLE_DENOMINATORS, _FINEST_DENOMINATOR = 1024, 1 << 22
 
 
 def _known(use: Use, vector: Value) -> Sequence[Dim | None]:
@@ -33,6 +36,11 @@ def _sizes(known: Sequence[Dim | None], bound: Shape) -> Shape:
     return tuple(new if dim is None else dim for dim, new in zip(known, bound, strict=True))
 
 
+def _bound(use: Use, vector: Value) -> Shape:
+    """The elements of a vector of sizes, with a new symbol for each that only a run can tell."""
+    return _sizes(_known(use, vector), use.bind(vector))
+
+
 def _as_usual(use: Use, *operands: Value, **attrs: Any) -> Sequence[Value]:
     """Hand over to the op's ordinary reader, now that the sizes are attributes."""
     results = reader_of(use.op)[0](use, *operands, **attrs)
@@ -41,12 +49,12 @@ def _as_usual(use: Use, *operands: Value, **attrs: Any) -> Sequence[Value]:
 
 @reads_computed("ConstantOfShape")
 def _read_constant_of_shape(use: Use, shape: Value, **attrs: Any) -> Results:
-    return _as_usual(use, input=_sizes(_known(use, shape), use.bind(shape)), **attrs)
+    return _as_usual(use, input=_bound(use, shape), **attrs)
 
 
 @reads_computed("Tile")
 def _read_tile(use: Use, x: Value, repeats: Value) -> Results:
-    return use.emit(x, repeats=_sizes(_known(use, repeats), use.bind(repeats)))
+    return use.emit(x, repeats=_bound(use, repeats))
 
 
 @reads_computed("Reshape")
@@ -176,3 +184,112 @@ def _sliced(use: Use, x: Value, axis: int, span: Sequence[Value], is_dense: bool
     pair = b.add("Concat", *(b.add("Unsqueeze", v, axes=(0,)) for v in (start, count)), axis=0)
     first, length = use.bind(pair)
     return cut(b, x, axis, first, first + length)
+
+
+@reads_computed("Split")
+def _read_split(use: Use, x: Value, split: Value, **attrs: Any) -> Results:
+    return _as_usual(use, x, split=_bound(use, split), **attrs)
+
+
+@reads_computed("Pad")
+def _read_pad(
+    use: Use,
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str,
+) -> Results:
+    b, known = use.builder, _known(use, pads)
+    listed = _known(use, axes) if axes else range(x.rank)
+    require_length(2 * len(listed), pads=known)
+    if axes and not all(isinstance(axis, int) for axis in listed):
+        sides = b.node("Split", [pads], {"axis": 0, "split": (len(listed),) * 2}).outputs
+        pads = b.add("Concat", *(_on_axes(b, x.rank, axes, side) for side in sides), axis=0)
+        known, listed = [None] * 2 * x.rank, range(x.rank)
+    # No size is negative, so each pad is what it adds less what it crops.
+    signed = b.add("Concat", pads, b.add("Neg", pads), axis=0)
+    parts = use.bind(b.add("Max", signed, integer(b, 0)))
+    amounts = tuple(parts[i] - parts[i + len(known)] for i in range(len(known)))
+    attrs = {"pads": _sizes(known, amounts), "mode": mode, "axes": listed}
+    fill = use.known(value) if value and mode == "constant" else ()
+    if not value or not any(item is None or isinstance(item, Symbolic) for item in fill):
+        return _as_usual(use, x, constant_value=fill, **attrs)
+    everywhere = b.add("ConstantOfShape", shape=x.shape, value=True, dtype=DType.BOOL)
+    (is_inside,), (padded,) = (_as_usual(use, each, **attrs) for each in (everywhere, x))
+    return b.add("Where", is_inside, padded, reshaped(b, value, ()))
+
+
+def _on_axes(b: Builder, rank: int, axes: Value, values: Value) -> Value:
+    """A vector with an element for each axis: `values` at `axes`, and 0 at the others."""
+    return b.add(
+        "ScatterElements", integers(b, [0] * rank), converted(b, axes, DType.INT64), values
+    )
+
+
+@reads_computed(*(f"Reduce{kind}" for kind in _REDUCED))
+def _read_reduction(use: Use, x: Value, axes: Value, *, keepdims: int, **_: int) -> Results:
+    """Split each axis into a kept one and a reduced one. The run makes one of the two 1 long."""
+    b, axes = use.builder, axes if axes.rank else reshaped(use.builder, axes, (1,))
+    count, one, own = len(_known(use, axes)), integer(b, 1), integers(b, x.shape)
+    require(count <= x.rank, f"it cannot reduce {count} axes of {x.type}")
+    marks = _on_axes(b, x.rank, axes, integers(b, [1] * count))
+    is_reduced = b.add("Equal", marks, one)
+    kept, reduced = b.add("Where", is_reduced, one, own), b.add("Where", is_reduced, own, one)
+    sizes = use.bind(b.add("Concat", kept, reduced, axis=0))
+    split = tuple(size for axis in range(x.rank) for size in sizes[axis :: x.rank])
+    odd = range(1, 2 * x.rank, 2)
+    (y,) = _as_usual(use, reshaped(b, x, split), axes=odd, keepdims=0)
+    if flag("keepdims", keepdims):
+        return y
+    rank = x.rank - count  # the reduced axes are all moved to a spare place after these
+    places = b.add("CumSum", b.add("Sub", one, marks), axis=0, exclusive=True)
+    shape = _on_axes(b, x.rank + 1, b.add("Where", is_reduced, integer(b, x.rank), places), kept)
+    return reshaped(b, y, use.bind(cut(b, shape, 0, 0, rank)) if rank else ())
+
+
+@reads_computed("Resize", "Upsample")
+def _read_resize(use: Use, x: Value, *given: Value | None, **attrs: Any) -> Results:
+    roles = ["scales"] if use.opset < 11 else ["roi", "scales", "sizes"]
+    operands = {role: v for role, v in zip(roles, given, strict=False) if v and v.type.size != 0}
+    mode = attrs.get("coordinate_transformation_mode")
+    if "roi" in operands and mode == "tf_crop_and_resize":
+        attrs["roi"] = _known(use, operands["roi"])
+        if None in attrs["roi"]:
+            raise UnsupportedError("its input 'roi' is known only at run time")
+    if "sizes" in operands:
+        attrs["sizes"] = _bound(use, operands["sizes"])
+    if "scales" in operands:
+        extents = [x.shape[axis] for axis in attrs.get("axes", range(x.rank))]
+        attrs["scales"] = _scales(use, operands["scales"], extents)
+    if mode == "tf_half_pixel_for_nn" and any(None in _known(use, v) for v in operands.values()):
+        raise UnsupportedError(f"under {mode}, the axes that change must be known at build time")
+    return _as_usual(use, x, **attrs)
+
+
+def _scales(use: Use, scales: Value, extents: Sequence[Dim]) -> list[Scale]:
+    b = use.builder
+    known: Sequence[Any] = _known(use, scales)
+    require_length(len(extents), scales=known)
+    return [
+        _ratio(use, b.add("Gather", scales, integer(b, i)), extent) if scale is None else scale
+        for i, (scale, extent) in enumerate(zip(known, extents, strict=True))
+    ]
+
+
+def _ratio(use: Use, scale: Value, extent: Dim) -> Shape:
+    """Bind the simplest fraction that a float32 stands for, as a build does for a constant.
+    The extent is tried as a denominator too, since many a scale is a new size over the old."""
+    b = use.builder
+    simple = b.add("Range", start=1, limit=_SIMPLE_DENOMINATORS, delta=1, dtype=DType.INT64)
+    downs = b.add("Concat", simple, integers(b, [extent, _FINEST_DENOMINATOR]), axis=0)
+    exact, divisors = (converted(b, v, DType.FLOAT64) for v in (scale, downs))
+    ups = b.add("Round", b.add("Mul", divisors, exact))
+    fits = b.add("Equal", converted(b, b.add("Div", ups, divisors), scale.dtype), scale)
+    will_do = b.add("Or", fits, b.add("Equal", downs, integer(b, _FINEST_DENOMINATOR)))
+    first = b.add("ArgMax", converted(b, will_do, DType.INT32))
+    up = converted(b, b.add("Gather", ups, first), DType.INT64)
+    up = b.add("Where", b.add("Greater", up, integer(b, 0)), up, integer(b, -1))
+    pair = b.add("Concat", up, b.add("Gather", downs, first), axis=0)
+    return use.bind(pair, if_negative="its scales must be positive")

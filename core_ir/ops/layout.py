@@ -7,7 +7,7 @@ from core_ir.builder import Builder
 from core_ir.compute import Tensor, compute, join, reshape
 from core_ir.dim import Dim, Symbolic, minimum, product, proves_at_most
 from core_ir.errors import UnsupportedError
-from core_ir.expr import Expr
+from core_ir.expr import Expr, as_expr, select
 from core_ir.graph import Attrs, Node, Value
 from core_ir.op import composite, primitive
 from core_ir.ops._checks import normal_axes, require, require_axes, require_choice, require_length
@@ -15,6 +15,12 @@ from core_ir.ops._common import reshaped
 from core_ir.shapes import broadcast, normal_axis, require_extent_broadcasts, same
 from core_ir.spelling import Results, Use, reads, writes
 from core_ir.types import Shape, require_rank
+
+REARRANGEMENTS = frozenset(
+    {"Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"}
+    | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
+"""The ops whose results hold only elements of their first operand, or of any of a Concat's."""
 
 
 @primitive("Reshape")
@@ -115,18 +121,33 @@ def expand(x: Tensor, *, shape: tuple[Dim, ...]) -> Tensor:
     """Broadcast `x` to `shape`. Here alone, a symbolic extent broadcasts if it proves to be 1."""
     require(x.rank <= len(shape), f"the input is {x.type}, which does not fit {list(shape)}")
     first = len(shape) - x.rank
+    for extent, target in zip(x.shape, shape[first:], strict=True):
+        require_extent_broadcasts(
+            extent, target, "an extent of the input and the one that it meets"
+        )
+    if x.rank and _may_repeat(x.shape[-1], shape[-1]):
+        x = _with_rows_of(x, shape[-1])
+
+    def source(index: Dim, extent: Dim, target: Dim) -> Dim:
+        if _may_repeat(extent, target):
+            return minimum(index, extent - 1)
+        return index if extent == target or not proves_at_most(extent, 1) else 0
+
+    return compute(shape, lambda *i: x.read(list(map(source, i[first:], x.shape, shape[first:]))))
+
+
+def _may_repeat(extent: Dim, target: Dim) -> bool:
+    """Whether only a run can tell if an axis is broadcast."""
+    return isinstance(extent, Symbolic) and extent != target and not proves_at_most(extent, 1)
+
+
+def _with_rows_of(x: Tensor, length: Dim) -> Tensor:
+    """Broadcast the last axis by choosing between two reads, so that both stay vectors."""
 
     def element(*index: Dim) -> Expr:
-        return x.read(list(map(_source_index, index[first:], x.shape, shape[first:])))
+        return select(as_expr(x.shape[-1]).eq(1), x[(*index[:-1], 0)], x.read(index, outside=0))
 
-    return compute(shape, element)
-
-
-def _source_index(index: Dim, extent: Dim, target: Dim) -> Dim:
-    require_extent_broadcasts(extent, target, "an extent of the input and the one that it meets")
-    if extent != 1 and (extent == target or isinstance(extent, int)):
-        return index
-    return 0 if proves_at_most(extent, 1) else minimum(index, extent - 1)
+    return compute((*x.shape[:-1], length), element)
 
 
 @reads("Expand")

@@ -31,6 +31,8 @@ from core_ir.types import DType, Shape, TensorType
 
 Ratio = tuple[Dim, Dim]
 """A numerator and a positive denominator."""
+Scale = float | tuple[Dim, ...]
+"""A number or, if a run gives it, a `Ratio`."""
 _WHOLE = (Fraction(0), Fraction(1))
 _ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "round_prefer_floor": lambda n, d: ceil_div(2 * n - d, 2 * d),
@@ -88,7 +90,7 @@ _COORDINATES: dict[str, Callable[[AxisScaling, Dim], Ratio]] = {
 
 def _scalings(
     olds: Sequence[Dim],
-    scales: Sequence[float] | None,
+    scales: Sequence[Scale] | None,
     sizes: Shape | None,
     roi: Sequence[float] | None,
     policy: str,
@@ -102,20 +104,25 @@ def _scalings(
     crops = [(_fraction(roi[i]), _fraction(roi[count + i])) for i in range(count)]
     if sizes is None:
         require_length(count, scales=scales or ())
-        factors = [_fraction(scale) for scale in scales or ()]
-        require(all(factor > 0 for factor in factors), f"scales must be positive, not {scales}")
-        sizes = tuple(n * f.numerator // f.denominator for n, f in zip(olds, factors, strict=True))
+        factors = [s if isinstance(s, tuple) else _positive_ratio(s) for s in scales or ()]
+        sizes = tuple(n * up // down for n, (up, down) in zip(olds, factors, strict=True))
     else:
         require_length(count, sizes=sizes)
         if policy == "stretch":
             return list(map(AxisScaling, olds, sizes, sizes, olds, crops))
         common = (min if policy == "not_larger" else max)(map(_static_ratio, sizes, olds))
-        factors, (up, down) = [common] * count, common.as_integer_ratio()
+        up, down = common.as_integer_ratio()
+        factors = [(up, down)] * count
         sizes = tuple(_ROUNDINGS["round_prefer_ceil"](old * up, down) for old in olds)
     return [
-        AxisScaling(old, new, factor.numerator, factor.denominator, crop)
-        for old, new, factor, crop in zip(olds, sizes, factors, crops, strict=True)
+        AxisScaling(old, new, up, down, crop)
+        for old, new, (up, down), crop in zip(olds, sizes, factors, crops, strict=True)
     ]
+
+
+def _positive_ratio(scale: float) -> Ratio:
+    require((fraction := _fraction(scale)) > 0, f"scales must be positive, not {scale}")
+    return fraction.as_integer_ratio()
 
 
 def _static_ratio(new: Dim, old: Dim) -> Fraction:
@@ -151,7 +158,7 @@ def resize(
     x: Tensor,
     *,
     axes: tuple[int, ...],
-    scales: tuple[float, ...] | None = None,
+    scales: tuple[Scale, ...] | None = None,
     sizes: tuple[Dim, ...] | None = None,
     roi: tuple[float, ...] | None = None,
     mode: str = "nearest",
@@ -164,7 +171,8 @@ def resize(
     extrapolation_value: float = 0.0,
 ) -> Tensor:
     """As ONNX's, with either `scales` or `sizes`, a value for each of `axes`. `roi` holds the
-    starts, then the ends, and is given only for "tf_crop_and_resize"."""
+    starts, then the ends, and is given only for "tf_crop_and_resize". A scale that a run gives is
+    a pair of sizes: its numerator and its denominator."""
     require_axes(axes, x.rank)
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
     require_choice("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
@@ -277,7 +285,7 @@ def _read_resize(
     x: Value,
     *,
     roi: Sequence[float] = (),
-    scales: Sequence[float] = (),
+    scales: Sequence[Scale] = (),
     sizes: Shape = (),
     **attrs: Any,
 ) -> Results:
@@ -295,9 +303,12 @@ def _read_resize(
 
 
 @reads("Upsample")
-def _read_upsample(use: Use, x: Value, *, scales: Sequence[float], mode: str) -> Results:
+def _read_upsample(use: Use, x: Value, *, scales: Sequence[Scale], mode: str) -> Results:
     """A Resize."""
-    shrinks, grows = any(scale < 1 for scale in scales), any(scale > 1 for scale in scales)
+    known = [scale for scale in scales if not isinstance(scale, tuple)]
+    if mode == "nearest" and use.op != "Upsample" and len(known) < len(scales):
+        raise UnsupportedError("whether it rounds up or down depends on scales that a run gives")
+    shrinks, grows = any(scale < 1 for scale in known), any(scale > 1 for scale in known)
     if mode == "nearest" and shrinks and grows:
         raise UnsupportedError("it rounds up along some axes and down along others")
     return use.builder.add(
@@ -313,6 +324,8 @@ def _read_upsample(use: Use, x: Value, *, scales: Sequence[float], mode: str) ->
 
 @writes("Resize")
 def _write_resize(node: Node) -> Attrs:
+    if any(isinstance(scale, tuple) for scale in node.attrs["scales"] or ()):
+        raise UnsupportedError("its scales are ratios of sizes")
     floats = {
         name: Contents(TensorType(DType.FLOAT32, (len(values),)), values)
         for name in ("roi", "scales")

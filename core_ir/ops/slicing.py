@@ -80,14 +80,25 @@ def _clamped(start: Dim, end: Dim, step: Dim, size: Dim) -> tuple[Dim, Dim, int]
         is_negative = minimum(maximum(-index, 0), 1)
         return minimum(maximum(index + is_negative * size, least), most)
 
-    if step > 0 and isinstance(start, int) and isinstance(size, Symbolic):
-        # Spelled so that `x[k:k+1]` and `x[-1:]` are seen to have one element at most.
-        first = from_front(start, 0, size)
-        if (end == start + 1 != 0) or (start == -1 and proves_at_most(size, end)):
-            return first, first + minimum(maximum(size - max(start, -start - 1), 0), 1), step
+    if step > 0 and isinstance(size, Symbolic) and (span := _span(start, end, size)) is not None:
+        return (first := from_front(start, 0, size)), first + maximum(span, 0), step
     if step > 0:
         return from_front(start, 0, size), from_front(end, 0, size), step
     return from_front(start, 0, size - 1), from_front(end, -1, size - 1), step
+
+
+def _span(start: Dim, end: Dim, size: Dim) -> Dim | None:
+    """How far a slice reaches from its start, if the signs of its ends are known.
+
+    The size appears once, so that the formula does not multiply with each slice of a slice.
+    """
+    if not isinstance(start, int):
+        return None
+    if isinstance(end, int) and end < 0:
+        return (size - start if start >= 0 else minimum(size, -start)) + end
+    if start >= 0 and proves_at_most(0, end):
+        return minimum(end, size) - start
+    return minimum(size, -start) if start < 0 and proves_at_most(size, end) else None
 
 
 @writes("Slice")
@@ -124,7 +135,7 @@ def _read_split(
 
 
 def _reflected(index: Dim, size: Dim) -> Dim:
-    period = maximum(2 * size - 2, 1)
+    period = size + maximum(size - 2, 0)  # spelled so that an index within `size` is seen to stay
     return minimum(index % period, period - index % period)
 
 

@@ -42,6 +42,9 @@ class CBackend(Backend):
         return [Rule.each_op(lambda node: Reject(node.foreign.reason) if node.foreign else True)]
 
     def codegen(self, module: IRModule) -> Generated:
+        from byoc.provisional import widen_float16
+
+        module = widen_float16(module)
         options = self.options
         return to_c_loops(module, *self._flags, saves_memory=options.saves_memory, cpu=options.cpu)
 

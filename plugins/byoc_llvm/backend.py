@@ -32,9 +32,10 @@ class LlvmBackend(Backend):
         return [Rule.each_op(self._can_compile)]
 
     def codegen(self, module: IRModule) -> Generated:
+        from byoc.provisional import widen_float16
         from byoc_llvm.codegen import generate
 
-        return generate(module, self.options.cpu, self.options.winograd)
+        return generate(widen_float16(module), self.options.cpu, self.options.winograd)
 
     def cache_key(self) -> str:
         return repr(find_cpu(self.options.cpu))

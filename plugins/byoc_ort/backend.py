@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +17,9 @@ from core_ir.types import Array
 from json_runtime import RuntimeModule
 
 if TYPE_CHECKING:
+    from onnx import ModelProto, TypeProto
+    from onnxruntime import InferenceSession
+
     from byoc_ort.runtime import SessionSpec
 
 _FAIL_ON_EMPTY = frozenset(
@@ -35,7 +38,7 @@ class OrtBackend(Backend):
     @dataclass(frozen=True)
     class Options:
         repack: bool = False
-        """Let onnxruntime optimise the graph and copy the weights: quicker, in more memory."""
+        """Let onnxruntime optimise the graph, for which it copies all weights: more memory."""
         custom_ops: str | None = None
         """The path of a library of custom ops. The artifact loads it from there too."""
 
@@ -53,14 +56,37 @@ class OrtBackend(Backend):
         return self._opens(region, key=region.name)
 
     def codegen(self, module: IRModule) -> Generated:
+        from byoc_ort.dispatch import parts_of
+        from byoc_ort.runtime import Session
+
         modules = []
         constants: dict[str, Array] = {}
-        for region in module.regions:
-            spec, weights = self._export(region)
-            symbols = {region.name: len(region.params) + len(region.results)}
-            modules.append(RuntimeModule("ort", spec.to_bytes(), symbols, tuple(weights)))
-            constants |= weights
+        arities = {r.name: len(r.params) + len(r.results) for r in module.regions}
+        for part in parts_of(module.regions):
+            spec = replace(self._spec(part.model), entries=part.entries)
+            Session(spec, part.weights, threads=1, packs=False)  # to fail now, and not at load
+            symbols = {symbol: arities[symbol] for symbol in part.entries}
+            modules.append(RuntimeModule("ort", spec.to_bytes(), symbols, tuple(part.weights)))
+            constants |= part.weights
         return Generated(modules, constants)
+
+    def result_types(
+        self, model: ModelProto, feeds: Mapping[str, Array] | None
+    ) -> Mapping[str, TypeProto] | None:
+        from byoc_ort.inference import inferred_types, observed_types
+        from byoc_ort.runtime import Session
+
+        def open_(model: ModelProto) -> InferenceSession:
+            return Session(replace(self._spec(model), repack=False), {}, 1, packs=False).current
+
+        try:
+            return (
+                inferred_types(model, open_)
+                if feeds is None
+                else observed_types(open_(model), feeds)
+            )
+        except UnsupportedError:
+            return None
 
     def cache_key(self) -> None:
         """Ask for no caching: exporting a region takes less time than hashing its weights would."""
@@ -77,11 +103,13 @@ class OrtBackend(Backend):
 
     def _opens(self, function: Function, key: Hashable) -> Verdict:
         """Whether onnxruntime opens a function's model, the best test of what kernels it has."""
+        from byoc.provisional import to_onnx
         from byoc_ort.runtime import Session
 
         if key not in self._verdicts:
             try:
-                Session(*self._export(function), threads=1)
+                model, weights = to_onnx(function, embed_up_to=1)
+                Session(self._spec(model), weights, threads=1, packs=False)
                 self._verdicts[key] = True
             except UnsupportedError as error:
                 self._verdicts[key] = Reject(str(error))
@@ -91,15 +119,13 @@ class OrtBackend(Backend):
     def _verdicts(self) -> dict[Hashable, Verdict]:
         return {}
 
-    def _export(self, function: Function) -> tuple[SessionSpec, dict[str, Array]]:
-        from byoc.provisional import hidden_sizes, to_onnx
+    def _spec(self, model: ModelProto) -> SessionSpec:
         from byoc_ort.runtime import SessionSpec
 
-        model, weights = to_onnx(function, embed_up_to=1)
         library = self.options.custom_ops and str(Path(self.options.custom_ops).resolve())
-        data = model.SerializeToString(deterministic=True)
-        sizes = [function.sizes.index(size) for size in hidden_sizes(function)]
-        return SessionSpec(data, self.options.repack, library, sizes), weights
+        return SessionSpec(
+            model.SerializeToString(deterministic=True), self.options.repack, library
+        )
 
 
 def _may_trap(node: Node) -> bool:

@@ -179,7 +179,7 @@ GOOD = {"ids": [0, 4], "a": [7, LEAST], "b": [2, 1], "shape": [1, 6], "times": [
         ({"ids": [0, 5]}, "embed.* out of (range|data bounds)"),
         ({"ids": [0, -(2**63)]}, "embed.* out of (range|data bounds)"),
         ({"shape": [4, 2]}, r"Reshape 'fold' needs 3\*n == .*, but n is 2 and .* is 4"),
-        ({"b": [1, 1, 1]}, "the input 'b' is 3 long, but must be n, which is 2 on .* 'ids'"),
+        ({"b": [1, 1, 1]}, "the input 'b' is 3 long, but must be .*, which is 2 on .* 'a'"),
         ({"times": [2**16] * 4}, "Expand 'spread' needs a tensor of at most 1099511627776 bytes"),
         ({"times": [1, 1, 1, 2**31]}, "Expand 'spread': the size .* is 2147483648, not from 0"),
     ],

@@ -20,7 +20,6 @@ REFUSED = {
     "adagrad|adam|(nesterov_)?momentum|ai_onnx_ml|flexattention(?!.*expanded)": "the domain",
     "image_decoder|tfidfvectorizer|dequantizepacked": "no definition of this op",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "its last window",
-    "not_[234]d": "has opset 1",
 }
 """By how their names begin. So is every case with an input or output of a type that we lack."""
 MISMATCHED = {

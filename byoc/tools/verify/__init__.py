@@ -28,6 +28,7 @@ from byoc.target import Target
 from byoc.tools.verify.narrowing import RegionBisector, RegionCall
 from byoc.tools.verify.reference import (
     EVALUATOR,
+    FLOAT16_PRECISION,
     ONNXRUNTIME,
     Reference,
     compare_all,
@@ -120,6 +121,8 @@ def verify(
     outputs = dict(zip(names, verdicts, strict=True))
     if not findings and not all(verdict.passes for verdict in verdicts):
         findings = [_whole_model_finding(work, outputs, expected, precision)]
+    unstable = (name for name, v in outputs.items() if v.details == FLOAT16_PRECISION)
+    warnings += [f"the output {name!r} {FLOAT16_PRECISION}" for name in unstable]
     warnings += _coverage_warnings(build, partitioned.module, checker.checks)
     warn_of(warnings)
     checks = list(checker.checks.values())

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from byoc.passes.float16 import has_float16
 from byoc.placement.outline import boundary, model_of
 from byoc.running.allowance import UNBIASED, less_allowance
 from byoc.running.comparison import Verdict, worst
 from byoc.support.bisection import minimise
 from byoc.tools.reproducer import save_first_failing, write_test
 from byoc.tools.verify.reference import (
+    EVALUATOR,
     Reference,
     compare_all,
     compare_allowing_rounding,
@@ -89,7 +91,9 @@ class RegionCall:
     def compute_inner_values(self) -> None:
         """Run the reference for the values between nodes, which smaller sub-models need."""
         if not self._has_inner_values:
-            self._compute(self.sub_model(self.flat.nodes, shown=self.flat.readers), self.reference)
+            model = self.sub_model(self.flat.nodes, shown=self.flat.readers)
+            # onnxruntime would show rounded float16 values, but go on from the unrounded ones.
+            self._compute(model, EVALUATOR if has_float16(model.module) else self.reference)
             self._has_inner_values = True
 
     def _compute(self, model: SubModel, reference: str) -> str:

@@ -18,6 +18,7 @@ from byoc.backend import tolerance_of
 from byoc.frontend.export import hidden_sizes, to_onnx
 from byoc.frontend.files import IR_TEXT, format_of
 from byoc.frontend.source import Source
+from byoc.passes.float16 import has_float16, widen_float16
 from byoc.running.allowance import less_allowance
 from byoc.running.comparison import Verdict, compare, relative_errors
 from byoc.running.workload import sizes_of
@@ -32,6 +33,8 @@ from json_runtime.format.program import RANDOM_INPUTS
 ONNXRUNTIME, EVALUATOR = "onnxruntime", "evaluator"
 Expected: TypeAlias = tuple[list[Array], str]
 """The results, and which of those references gave them."""
+FLOAT16_PRECISION = "depends on whether float16 intermediates are rounded or kept in float32"
+"""The details of a verdict that is excused for that reason."""
 _FATAL_ONLY = 4
 _NUDGE = 0.1
 """Of the tolerance."""
@@ -168,7 +171,28 @@ def compare_allowing_rounding(
         for i, *nudged in zip(doubtful, *_nudged_both_ways(needed, feeds, precision), strict=False):
             if nudged and _is_rounding(got[i], expected[i], *nudged):
                 verdicts[i] = excused[i]
+        for i, *either in zip(doubtful, *_in_both_precisions(needed, feeds), strict=False):
+            is_explained = all(_is_one_of(x, either, precision) for x in (got[i], expected[i]))
+            if is_explained and not verdicts[i].passes:
+                verdicts[i] = replace(excused[i], details=FLOAT16_PRECISION)
     return verdicts
+
+
+def _in_both_precisions(module: IRModule, feeds: Mapping[str, Array]) -> list[list[Array]]:
+    """Evaluate with float16 rounded after each op, and kept in float32. A backend may do either,
+    and where an intermediate overflows the two are far apart. With no float16, it gives nothing."""
+    if not has_float16(module):
+        return []
+    try:
+        return [run_reference(m, feeds, EVALUATOR)[0] for m in (module, widen_float16(module))]
+    except ByocError:
+        return []
+
+
+def _is_one_of(array: Array, others: Sequence[Array], precision: str) -> bool:
+    """Whether it is close to one of them, with NaN in the same places."""
+    alike = (x for x in others if np.array_equal(np.isnan(x), np.isnan(array)))
+    return any(compare_all([array], [x], precision)[0].passes for x in alike)
 
 
 def _is_rounding(got: Array, expected: Array, up: Array, down: Array) -> bool:

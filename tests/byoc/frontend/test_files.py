@@ -44,6 +44,11 @@ def test_external_data_is_mapped_and_not_copied(tmp_path):
     assert not weight.any()
 
 
+def test_a_length_of_zero_stands_for_the_whole_tensor(tmp_path):
+    (tmp_path / "w.data").write_bytes(W.tobytes())
+    np.testing.assert_array_equal(import_onnx(saved(tmp_path, length=0)).constants["w"].data, W)
+
+
 def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     snapshot.mkdir()

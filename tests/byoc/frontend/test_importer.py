@@ -43,9 +43,7 @@ def test_the_shape_of_one_input_fixes_its_sizes_in_all():
     assert module.main.results[0].shape == (4, 5, 2, 3)
 
 
-@pytest.mark.parametrize(
-    "shapes", [{"z": (1,)}, {"x": (4, 5)}, {"x": (4, 5, 7)}, {"x": (4, 5, 6), "mask": (1, 5, 1)}]
-)
+@pytest.mark.parametrize("shapes", [{"z": (1,)}, {"x": (4, 5)}, {"x": (4, 5, 7)}])
 def test_shapes_that_do_not_fit_are_refused(shapes):
     with pytest.raises(OptionError, match=repr(list(shapes)[-1])):
         import_onnx(parse_onnx(SPLIT_HEADS, zero=[0], two=[2]), shapes)
@@ -172,7 +170,6 @@ def test_a_long_chain_needs_no_recursion():
         ("i = Cast <to = 11> (x) y = Add(x, i)", "one element type, not float32 and float64"),
         ("z = Concat <axis = 0> (x, x) y = Add(x, z)", "Add_1.* must be equal, but are 2 and 4"),
         ("y = Constant()", "needs one value"),
-        ("y = acme.Op(x)", "no opset for the domain 'acme'"),
     ],
 )
 def test_a_malformed_graph_is_refused(body, message):
@@ -183,11 +180,11 @@ def test_a_malformed_graph_is_refused(body, message):
 @pytest.mark.parametrize(
     ("graph", "opset", "message"),
     [
-        ("(float[2] x) => (float[2] y) { y = Neg(x) }", 6, "opset 6"),
+        ("(float[n] x) => (float[n] y) { y = Add(x, x) }", 1, "opset 1, and ONNX cannot convert"),
         (
             "(float[2] x) => (float[2] y) { y = Neg(x) }",
             onnx.defs.onnx_opset_version() + 1,
-            r"opset \d+, not 7 to \d+: upgrade onnx",
+            r"opset \d+, and onnx knows none after \d+: upgrade onnx",
         ),
         ("(string[2] x) => (string[2] x) {}", 18, "the input 'x': the element type string"),
         ("(seq(float[2]) x) => (seq(float[2]) x) {}", 18, "the input 'x': it is not a tensor"),
@@ -197,3 +194,53 @@ def test_a_malformed_graph_is_refused(body, message):
 def test_what_is_not_supported_is_refused(graph, opset, message):
     with pytest.raises(UnsupportedError, match=message):
         import_onnx(parse_onnx(graph, opset))
+
+
+ROW = np.float32([[1, 3]])
+
+
+@pytest.mark.parametrize(
+    ("node", "opset", "expected"),
+    [
+        ("y = Add <broadcast = 1> (x, one)", 6, [2, 4]),
+        ("y = LayerNormalization <epsilon = 0.0> (x, one)", 11, [-1, 1]),
+        (
+            'y, "", "", "", "" = BatchNormalization <epsilon = 0.0> (x, one, one, one, one)',
+            9,
+            [1, 3],
+        ),
+        ("y = Neg <__note = 1> (x)", 18, [-1, -3]),
+    ],
+    ids=["old_opset", "newer_op", "blank_outputs", "private_attribute"],
+)
+def test_what_onnxruntime_lets_pass_is_read(node, opset, expected):
+    model = parse_onnx(f"(float[1, 2] x) => (float[1, 2] y) {{ {node} }}", opset, one=ROW[0] ** 0)
+    assert evaluate(imported(model), {"x": ROW})[0].tolist() == [expected]
+
+
+def test_a_domain_need_not_be_imported():
+    module = imported(parse_onnx("(float[2] x) => (float[2] y) { y = acme.Op(x) }"))
+    opsets = onnx.ModelProto.FromString(module.main.nodes[0].foreign.proto).opset_import
+    assert [(opset.domain, opset.version) for opset in opsets] == [("", 18), ("acme", 1)]
+
+
+def test_zero_points_may_outnumber_the_sizes_of_a_shape():
+    text = "(uint8[1, 2] x) => (int32[] y) { y = MatMulInteger(x, w, , zeros) }"
+    model = parse_onnx(text, w=np.ones((2, 5000), np.uint8), zeros=np.zeros(5000, np.uint8))
+    assert imported(model).main.results[0].shape == (1, 5000)
+
+
+def test_weights_of_four_bits_are_dequantised_as_bytes():
+    model = parse_onnx("() => (float[] y) { y = DequantizeLinear(w, s) }", 21, s=np.float32(2))
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [3], [-8, 7, -1])
+    )
+    assert evaluate(imported(model), {})[0].tolist() == [-16, 14, -2]
+
+
+@pytest.mark.parametrize(("size", "advises"), [("n", True), ("2", False)])
+def test_shapes_are_advised_only_where_some_are_open(size, advises):
+    text = f"(float[{size}] x, int64[1] axes) => (float[] y) {{ y = Unsqueeze(x, axes) }}"
+    with pytest.raises(UnsupportedError, match="cannot be typed") as refusal:
+        import_onnx(parse_onnx(text))
+    assert ("give their shapes" in str(refusal.value)) == advises

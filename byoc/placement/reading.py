@@ -1,0 +1,65 @@
+"""Reading a model for a set of targets, whose claims decide what stays opaque, and its types."""
+
+from collections.abc import Callable, Mapping
+
+from onnx import ModelProto, TypeProto
+
+from byoc.backend import Backend, Rule
+from byoc.frontend.queries import BackendQueries
+from byoc.placement.match import RuleMatcher
+from byoc.placement.targets import TargetSet, ops_of
+from core_ir.graph import IRModule, Origin
+from core_ir.types import Array
+from json_runtime.plugin.errors import blaming
+
+
+def read_for_targets(
+    read: Callable[[BackendQueries], IRModule], target_set: TargetSet, needs_fixed_sizes: bool
+) -> IRModule:
+    """Read a model so that the targets get the opaque nodes that they claim, as the file has them.
+
+    A call that a target names is left whole, and an opaque node keeps its declared sizes. Where no
+    target then claims it, the model is read again: the call is inlined, so that it takes part in
+    folding, and the sizes are left to the run, unless the executor `needs_fixed_sizes`.
+    """
+    targets = target_set.targets
+    rules = [rule for target in targets for rule in target.rules if isinstance(rule, Rule)]
+    named = {op for rule in rules for op in ops_of(rule.pattern)}
+    listing = [each.target for each in targets if each.target.ops is not None]
+    runners = {name: b for name, b in target_set.backends.items() if _runs_onnx(b)}
+    kept: set[Origin] = set()
+    declined: set[Origin] = set()
+
+    def is_kept(origin: Origin, is_wanted: bool) -> bool:
+        if is_wanted:
+            kept.add(origin)
+        return is_wanted and origin not in declined
+
+    def is_kept_whole(op: str, origin: Origin) -> bool:
+        return is_kept(origin, op in named or any(target.allows(op) for target in listing))
+
+    def keeps_declared_sizes(origin: Origin) -> bool:
+        return needs_fixed_sizes or is_kept(origin, any(t.name not in runners for t in targets))
+
+    def result_types(
+        model: ModelProto, feeds: Mapping[str, Array] | None
+    ) -> Mapping[str, TypeProto] | None:
+        for name, backend in runners.items():
+            with blaming(name, "typing an opaque node"):
+                if (types := backend.result_types(model, feeds)) is not None:
+                    return types
+        return None
+
+    queries = BackendQueries(is_kept_whole, keeps_declared_sizes, result_types if runners else None)
+    while True:
+        module = read(queries)
+        whole = [n for n in module.main.all_nodes if n.foreign and kept.intersection(n.origins)]
+        claims = RuleMatcher(module.main, targets, target_set).claims if whole else {}
+        left = {origin for node in whole if node not in claims for origin in node.origins}
+        if left <= declined:
+            return module
+        declined |= left
+
+
+def _runs_onnx(backend: Backend) -> bool:
+    return type(backend).result_types is not Backend.result_types
