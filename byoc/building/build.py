@@ -10,7 +10,7 @@ from byoc.backend import Backend
 from byoc.building.generation import CodegenError, by_target, compile_program, generate
 from byoc.building.recovery import Culprit, exclusions_of, failures_of, find_culprits
 from byoc.building.strategy import Strategy, require_everything
-from byoc.building.warnings import warnings_of
+from byoc.building.warnings import floats_between_integers, warnings_of
 from byoc.cache.disk import enabled_if
 from byoc.frontend.source import Shapes, Source
 from byoc.generated import Generated
@@ -93,7 +93,9 @@ class Build:
             named, self.target_set, executor, self.shapes, self.strict, self.pass_manager
         )
         with enabled_if(self.cache):
-            return self.strategy.partition(partition_input)
+            partitioned = self.strategy.partition(partition_input)
+        warnings = (*partitioned.warnings, *floats_between_integers(named))
+        return replace(partitioned, warnings=warnings)
 
     def compile(self, module: IRModule) -> BuiltArtifact:
         return self.compile_with_fallback(module)[1]

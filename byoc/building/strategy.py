@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from byoc.frontend.qlinear import QLINEAR_OPS
 from byoc.frontend.queries import BackendQueries
 from byoc.frontend.source import Shapes, Source, read_model
 from byoc.placement.partition import Partitioned
@@ -15,8 +17,9 @@ from byoc.placement.replay import PartitionInput
 from byoc.report import by_reason, rejections_of
 from byoc.support.arguments import PathLike, optional_path
 from byoc.support.wording import counted, tally
+from byoc.target import Target
 from core_ir.errors import OptionError, UnsupportedError
-from core_ir.graph import IRModule
+from core_ir.graph import IRModule, Origin
 
 SearchResult: TypeAlias = tuple[Plan, SearchSummary, tuple[str, ...]]
 """The plan that a search found, how it went, and what to warn of."""
@@ -50,6 +53,9 @@ class Strategy:
         self, model: Source, shapes: Shapes, freeze: bool, queries: BackendQueries
     ) -> IRModule:
         """Read a model, with the plan's shapes if none are given and its sizes are still open."""
+        if self.plan:
+            is_kept_whole = partial(_is_kept_whole, self.plan, queries.is_kept_whole)
+            queries = replace(queries, is_kept_whole=is_kept_whole)
         if shapes or not self.plan or (isinstance(model, IRModule) and not model.main.sizes):
             return read_model(model, shapes, freeze, queries)
         try:
@@ -67,6 +73,15 @@ class Strategy:
         if self.save_plan:
             (plan or given.plan_of(partitioned)).save(self.save_plan)
         return replace(partitioned, search=summary, warnings=warnings, is_planned=bool(plan))
+
+
+def _is_kept_whole(
+    plan: Plan, is_wanted: Callable[[str, Origin], bool], op: str, origin: Origin
+) -> bool:
+    """Also keep a QLinear op that a plan gives to the fallback, as older releases had to."""
+    named = {Target.of(target).name for target in (plan.host, *plan.targets)}
+    is_on_fallback = op in QLINEAR_OPS and plan.nodes.get(origin.node) not in {None, *named}
+    return is_on_fallback or is_wanted(op, origin)
 
 
 def require_everything(partitioned: Partitioned, target: str | None) -> None:

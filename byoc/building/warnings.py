@@ -1,4 +1,4 @@
-"""What a build warns of: weights as inputs, the fallback, idle targets and misspelt ops."""
+"""What a build warns of: weights as inputs, stray floats, the fallback, idle targets and typos."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from byoc.placement.partition import Partitioned
 from byoc.placement.remarks import Declined, FellBack
 from byoc.placement.targets import Candidate, TargetSet, ops_of
 from byoc.support.wording import and_more, tally
-from core_ir.graph import IRModule
+from core_ir.graph import IRModule, Value
 from core_ir.op import all_ops
+from core_ir.ops.quantised import ROUNDING_OPS
 from core_ir.rewrite import origins_of
 from core_ir.types import HOST
 from json_runtime.plugin.errors import did_you_mean, nearest
@@ -35,6 +36,23 @@ def _weights_as_inputs(module: IRModule) -> Iterator[str]:
             f"the model lists weights among its inputs ({weights[0]!r}{and_more(weights)}), so they"
             " cannot be folded, packed or matched as constants. If no run will replace them, build"
             " with freeze=True or --freeze"
+        )
+
+
+def floats_between_integers(simplified: IRModule) -> Iterator[str]:
+    """Warn of the ops that are asked for TensorFlow Lite's bits, but are worked in floats."""
+    dequantised: set[Value] = set()
+    left = []
+    for node in simplified.main.all_nodes:
+        is_after = node.op == "DequantizeLinear" or not dequantised.isdisjoint(node.operands)
+        dequantised.update(value for value in node.outputs if is_after and value.dtype.is_float)
+        interpolates = node.op == "QResize" and node.attrs["mode"] != "nearest"
+        if "rounding" in node.attrs and node.op in ROUNDING_OPS and (is_after or interpolates):
+            left.append(node)
+    if left:
+        yield (
+            f"{left[0]}{and_more(left)} rounds what was worked out in floats, so it needs floating"
+            " point and may not give TensorFlow Lite's bits"
         )
 
 

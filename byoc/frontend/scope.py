@@ -29,6 +29,7 @@ from byoc.frontend.protos import (
     input_names,
     opsets_of,
 )
+from byoc.frontend.qlinear import QLINEAR_OPS, qlinear_function
 from byoc.frontend.queries import NO_BACKENDS, BackendQueries
 from byoc.frontend.sequences import SEQUENCE_READERS, Items
 from byoc.frontend.topology import FileGraph, FileNode
@@ -231,6 +232,9 @@ class Scope:
         """Add the node as ops that we define, or raise an `UnsupportedError`."""
         if function := self.context.excerpts.functions.called_by(node.proto):
             self._inline(node, function)
+            return
+        if node.op in QLINEAR_OPS:
+            self._inline(node, qlinear_function(node.proto, inputs), is_standard=True)
             return
         if node.op == MATMUL_N_BITS:
             if not self._added_whole(node, is_wanted=self.context.queries.result_types is not None):

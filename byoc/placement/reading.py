@@ -1,14 +1,16 @@
 """Reading a model for a set of targets, whose claims decide what stays opaque, and its types."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from onnx import ModelProto, TypeProto
 
-from byoc.backend import Backend, Rule
+from byoc.backend import Backend, EachOp, Rule
+from byoc.frontend.qlinear import QLINEAR_OPS
 from byoc.frontend.queries import BackendQueries
-from byoc.placement.match import RuleMatcher
+from byoc.placement.match import Claim, RuleMatcher
 from byoc.placement.targets import TargetSet, ops_of
-from core_ir.graph import IRModule, Origin
+from core_ir.graph import IRModule, Node, Origin
 from core_ir.types import Array
 from json_runtime.plugin.errors import blaming
 
@@ -25,18 +27,30 @@ def read_for_targets(
     targets = target_set.targets
     rules = [rule for target in targets for rule in target.rules if isinstance(rule, Rule)]
     named = {op for rule in rules for op in ops_of(rule.pattern)}
+    has_checks = any(isinstance(rule, EachOp) for target in targets for rule in target.rules)
     listing = [each.target for each in targets if each.target.ops is not None]
     runners = {name: b for name, b in target_set.backends.items() if _runs_onnx(b)}
     kept: set[Origin] = set()
     declined: set[Origin] = set()
 
-    def is_kept(origin: Origin, is_wanted: bool) -> bool:
-        if is_wanted:
+    def is_kept(origin: Origin, may_be_wanted: bool) -> bool:
+        if may_be_wanted:
             kept.add(origin)
-        return is_wanted and origin not in declined
+        return may_be_wanted and origin not in declined
+
+    def is_named(op: str) -> bool:
+        return op in named or any(target.allows(op) for target in listing)
+
+    def is_wanted(node: Node, claim: Claim | None) -> bool:
+        """Whether a target claims it. One that takes any op does better with a quantised group."""
+        if claim and node.op in QLINEAR_OPS and not is_named(node.op):
+            with blaming(claim.target, f"checking {node}"):
+                stranger = replace(node, op="unknown::Op")
+                return isinstance(claim.rule, EachOp) and not claim.rule.check(stranger)
+        return claim is not None
 
     def is_kept_whole(op: str, origin: Origin) -> bool:
-        return is_kept(origin, op in named or any(target.allows(op) for target in listing))
+        return is_kept(origin, is_named(op) or (op in QLINEAR_OPS and has_checks))
 
     def keeps_declared_sizes(origin: Origin) -> bool:
         return needs_fixed_sizes or is_kept(origin, any(t.name not in runners for t in targets))
@@ -55,7 +69,7 @@ def read_for_targets(
         module = read(queries)
         whole = [n for n in module.main.all_nodes if n.foreign and kept.intersection(n.origins)]
         claims = RuleMatcher(module.main, targets, target_set).claims if whole else {}
-        left = {origin for node in whole if node not in claims for origin in node.origins}
+        left = {o for node in whole if not is_wanted(node, claims.get(node)) for o in node.origins}
         if left <= declined:
             return module
         declined |= left

@@ -112,8 +112,13 @@ def test_what_tflite_has_no_kernel_for_is_within_a_step(name, dtype):
     assert np.abs(got.astype(int) - near).max() <= 1
 
 
+ONE_OF_EACH_KIND = {name: LAYERS[name] for name in ("conv", "add", "softmax", "sigmoid")}
+
+
 @pytest.mark.parametrize("host", ["llvm", "c"])
-@pytest.mark.parametrize("layers", [LAYERS, pytest.param(BEYOND_TFLITE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "layers", [ONE_OF_EACH_KIND, pytest.param(LAYERS | BEYOND_TFLITE, marks=pytest.mark.slow)]
+)
 def test_a_host_gives_the_bits_of_the_evaluator_with_no_floats(layers, host):
     model, feeds = side_by_side(layers)
     artifact = byoc.partition_and_build(model, host=host, rounding="tflite", fallback=None)
@@ -124,6 +129,13 @@ def test_a_host_gives_the_bits_of_the_evaluator_with_no_floats(layers, host):
     code = "".join(text for module in artifact.modules for text in module.sources.values())
     assert code
     assert not re.search(r"\b(float|double)\b", code)
+
+
+def test_an_op_that_stays_in_float_gets_a_warning():
+    m = Qdq()
+    model = m.model(m.quantise(m.add("Elu", m.input(4))))
+    with pytest.warns(byoc.ByocWarning, match="'quantizelinear2' rounds what was worked out in fl"):
+        byoc.partition_and_build(model, ["json"], rounding="tflite")
 
 
 def test_by_default_a_node_has_the_attributes_that_older_plugins_know():

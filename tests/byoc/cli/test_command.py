@@ -146,4 +146,4 @@ def test_plugins_lists_each_backend_with_its_state():
 
 def test_the_help_of_export_c_has_its_own_defaults():
     defaults = re.findall(r"\[default:\s+(\w+)\]", byoc("export-c --help").stdout)
-    assert defaults == ["model", "c", "none", "aot", "greedy"]
+    assert defaults == ["model", "c", "none", "aot", "greedy", "onnx"]
