@@ -53,8 +53,8 @@ def set_rounding(module: IRModule, rounding: str) -> IRModule:
     assert rounding != ONNX
 
     def rounded(node: Node) -> Node:
-        rounds = node.op in ROUNDING_OPS
-        return replace(node, attrs={**node.attrs, "rounding": rounding}) if rounds else node
+        attrs = {**node.attrs, "rounding": rounding}
+        return replace(node, attrs=attrs) if node.op in ROUNDING_OPS else node
 
     def visit(function: Function) -> Function:
         return replace(function, nodes=tuple(map(rounded, function.nodes)))
@@ -177,12 +177,8 @@ def _quantised_form(core: Node, result: Value) -> tuple[str, Attrs] | None:
     if core.op == "Split":
         position = core.outputs.index(result)
         start, end = (sum(attrs["split"][:count]) for count in (position, position + 1))
-        return "QSlice", {
-            "axes": (attrs["axis"],),
-            "starts": (start,),
-            "ends": (end,),
-            "steps": (1,),
-        }
+        cut = {"axes": attrs["axis"], "starts": start, "ends": end, "steps": 1}
+        return "QSlice", {key: (entry,) for key, entry in cut.items()}
     if name not in QUANTISED_OPS or core.op in ("Conv", "MatMul") or core.outputs[1:]:
         return None
     shape = core.operands[0].shape
@@ -201,7 +197,7 @@ def _fits_a_sum(extents: Sequence[Dim]) -> bool:
 
 
 def _with_own_dequantisations(function: Function) -> Function:
-    """Copy a shared DequantizeLinear for each op that is quantised in all but name.
+    """Copy a shared DequantizeLinear for each op that stands between it and a QuantizeLinear.
 
     A match must hold every reader of its inner values, so a backend's pattern needs its own.
     """

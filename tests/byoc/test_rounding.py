@@ -103,9 +103,16 @@ def test_the_evaluator_gives_the_bits_of_tflite_micro(name):
     np.testing.assert_array_equal(got, run_in_tflite_micro(node, m.feeds), strict=True)
 
 
+def test_hard_swish_is_within_a_step_of_tflite_micro_s_approximation():
+    m = Qdq()
+    module = read(m.model(BEYOND_TFLITE["hard swish"](m)))
+    (got,), near = evaluate(module, m.feeds), run_in_tflite_micro(*module.main.nodes, m.feeds)
+    assert np.abs(got.astype(int) - near).max() <= 1
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("name", BEYOND_TFLITE)
-def test_what_tflite_has_no_kernel_for_is_within_a_step(name, dtype):
+def test_the_rest_is_within_a_step_of_onnxruntime(name, dtype):
     m = Qdq(dtype)
     model = m.model(BEYOND_TFLITE[name](m))
     (got,), (near,) = evaluate(read(model), m.feeds), run_in_onnxruntime(model, m.feeds)

@@ -21,6 +21,7 @@ _LAYERS = {
     "QMul": ("MUL", "Mul"),
     "QLeakyRelu": ("LEAKY_RELU", "LeakyRelu"),
     "QSigmoid": ("LOGISTIC", None),
+    "QHardSwish": ("HARD_SWISH", None),
     "QTanh": ("TANH", None),
     "QIdentity": ("QUANTIZE", "Quantize"),
     "QuantizeLinear": ("QUANTIZE", "Quantize"),
