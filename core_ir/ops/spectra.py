@@ -1,7 +1,7 @@
 """Spectra. A last axis of 2 holds real and imaginary parts, and one of 1 a real signal.
 
-Transforms are worked in float64. A fixed length takes a fast transform, with a pass for each of
-its factors; a symbolic one takes time in proportion to its square.
+Transforms are worked in float64, in `n log n` time at any length. One that is symbolic, or has a
+prime factor over 64, takes sequential loops, which stay off a GPU.
 """
 
 from collections.abc import Sequence

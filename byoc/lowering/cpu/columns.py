@@ -1,4 +1,4 @@
-"""A reduction down the columns of a wide matrix, split in two (rfactor) to stream its rows.
+"""A reduction down the columns of a large matrix, split in two (rfactor) to stream its rows.
 
     parallel for each band of 16 rows:        # kernel 1
       for each vector of columns:
@@ -26,8 +26,8 @@ from core_ir.types import Shape
 
 _BAND = 16
 """A core's prefetcher follows about twice as many streams."""
-_NARROW_BYTES = 1024
-"""Of a row that the vectors which `rows` interleaves cover in a step or two."""
+_NARROW_VECTORS = 4
+"""`rows` takes so many at once, if there are other matrices for its threads to share."""
 
 
 def lower_reduction(kernels: KernelList[Machine], group: FusionGroup) -> None:
@@ -83,9 +83,13 @@ def _is_wide(machine: Machine, space: IterationSpace, group: FusionGroup) -> boo
     reduced, axes = [space.axes[axis] for axis in group.rows.axes], space.input_axes
     run = axes[len(axes) - contiguous_run(axes, [space.input_offset]) :]
     columns = list(itertools.takewhile(lambda axis: axis not in reduced, reversed(run)))
+    matrices = size_of(
+        a for a in axes if a not in (*reduced, *columns) and isinstance(a.extent, int)
+    )
+    narrow = machine.lanes(group.root.dtype) * (1 if matrices == 1 else _NARROW_VECTORS)
     held = space.largest_input[0].type
     return not (
-        proves_at_most(size_of(columns) * group.root.dtype.itemsize, _NARROW_BYTES)
+        proves_at_most(size_of(columns), narrow)
         or proves_at_most(size_of(reduced), 2 * _BAND)
         or proves_at_most(held.nbytes, machine.cache_bytes // 2)
     )

@@ -38,7 +38,7 @@ Position = Mapping[Symbol, Dim]
 """The values of a definition's axes."""
 
 _NO_LANE = Symbol("no_lane", 1)
-_MOST_SHUFFLED = 4
+_MOST_SHUFFLED = 8
 """Lanes that are spread over more vectors than this are loaded one by one."""
 
 

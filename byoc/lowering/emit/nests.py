@@ -62,6 +62,18 @@ def vector_loop(e: Emitter, extent: Dim, width: int, loop: Loop | None = None) -
             yield whole * width + lane
 
 
+def unrolled_vector_loop(
+    e: Emitter, extent: Dim, width: int, count: int, loop: Loop
+) -> Iterator[list[Dim]]:
+    """As `vector_loop`, but yield `count` neighbouring vectors at once, and the last singly."""
+    length, done = count * width, extent - extent % (count * width) if count > 1 else 0
+    if done != 0:
+        with loop(extent // length) as step, e.lanes(width, width) as lane:
+            yield [step * length + start + lane for start in range(0, length, width)]
+    for position in vector_loop(e, extent - done, width, None if count > 1 else loop):
+        yield [done + position]
+
+
 def vector_nest(
     e: Emitter, shape: Shape, run: int, width: int, *, is_parallel: bool = False
 ) -> Iterator[Shape]:
@@ -108,20 +120,17 @@ def peeled_vector_loop(e: Emitter, extent: Dim, margin: int, width: int) -> Iter
 
     The algebra can prove that an index between them is at least `margin` from both.
     """
-    for start in (0, extent - margin):
-        for position in vector_loop(e, margin, width):
-            yield start + position
-    between = extent - 2 * margin
-    if proves_at_most(between, 0):
-        return
-    with e.when(e.within([(0, between)])):
-        whole, rest = between // width, between % width
-        if whole != 0:
-            with e.loop(whole) as step, e.lanes(width, width) as lane:
-                yield margin + e.index(as_expr(step * width), between - width + 1) + lane
-        if rest != 0:
-            with e.when(e.within([(0, rest)])), e.lanes(width, rest) as lane:
-                yield margin + whole * width + lane
+    between, at_ends = extent - 2 * margin, width if margin > 2 else 1
+    whole, rest = between // width, between % width
+    yield from vector_loop(e, margin, at_ends)
+    if whole != 0 and not proves_at_most(between, 0):
+        with e.loop(whole) as step, e.lanes(width, width) as lane:
+            yield margin + e.index(as_expr(step * width), between - width + 1) + lane
+    if rest != 0 and not proves_at_most(between, 0):
+        with e.when(e.within([(0, minimum(rest, between))])), e.lanes(width, rest) as lane:
+            yield margin + whole * width + lane
+    for position in vector_loop(e, margin, at_ends):
+        yield extent - margin + position
 
 
 def contiguous_run(axes: Sequence[Symbol], offsets: Sequence[Dim]) -> int:

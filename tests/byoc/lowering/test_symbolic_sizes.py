@@ -59,7 +59,7 @@ def test_transposing_by_tiles_or_in_less_than_one(host):
     assert not gathers(g.check_at(cases, y, host=host))
 
 
-@pytest.mark.parametrize("mode", ["edge", "wrap"])
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
 @pytest.mark.parametrize("pads", [(0, 2, 0, 2), (1, 0, 2, 3)])
 def test_only_the_margins_of_a_padded_row_are_gathered(mode, pads):
     g = Graph()

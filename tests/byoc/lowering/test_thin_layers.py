@@ -44,12 +44,19 @@ def test_weights_of_bytes_are_dequantised_in_registers(rows):
     g.check_at([(1,), (9,)], y)
 
 
-@pytest.mark.parametrize(("width", "expected"), [(300, 2), (200, 1)])
+@pytest.mark.parametrize(("width", "expected"), [(300, 2), (30, 1)])
 def test_a_wide_matrix_is_reduced_in_bands_of_rows(width, expected):
     g = Graph()
     y = g.add("ReduceL2", g.add("Tanh", g.input(2, 7, 41, width)), axes=(1, 2))
     assert kernels(g, y) == expected
     g.check(y, host=BASELINE)
+
+
+@pytest.mark.parametrize("length", [2503, b])
+def test_a_long_row_is_reduced_in_pieces(length):
+    g = Graph()
+    y = g.add("Softmax", g.open_input(2, length), axis=1)
+    g.check_at([(0, 1), (0, 31), (0, 1000)], y)
 
 
 def test_bands_of_an_open_number_of_rows():
