@@ -29,7 +29,7 @@ from json_runtime.plugin.devices import LoadedDevice, run_activated
 from json_runtime.plugin.discovery import DEVICES
 from json_runtime.plugin.errors import blaming
 from json_runtime.plugin.options import fill
-from json_runtime.system.allocation import POISON
+from json_runtime.system.allocation import ALIGNMENT, POISON
 
 FAILS_TO_BUILD = "fails to build"
 
@@ -39,8 +39,8 @@ computes as a difference of numbers that large. `verify` measures such rounding 
 _THREADS = 4
 _RUNS_PER_THREAD = 8
 _FRESH_PROCESS_SECONDS = 300
-_BLOCK_BYTES = (1, 192, 4099)
-_OFFSET = 64
+_SMALL_BLOCK_BYTES = (1, 192)
+_LARGE_BLOCK_BYTES = 4099
 
 
 @dataclass(eq=False)
@@ -254,7 +254,9 @@ def check_device_memory(runner: CaseRunner, _: Case) -> None:
 
 def _memory_faults(device: LoadedDevice) -> Iterator[str]:
     random = np.random.default_rng(0)
-    contents = [random.integers(1, POISON, nbytes, np.uint8) for nbytes in _BLOCK_BYTES]
+    step = max(device.device.alignment, ALIGNMENT)  # a tensor may lie at any multiple of it
+    sizes = (*_SMALL_BLOCK_BYTES, 3 * step + _LARGE_BLOCK_BYTES)
+    contents = [random.integers(1, POISON, nbytes, np.uint8) for nbytes in sizes]
     blocks = [device.allocate(data.nbytes) for data in contents]
     for block, data in zip(blocks, contents, strict=True):
         device.upload(block, source := data.copy())
@@ -265,10 +267,10 @@ def _memory_faults(device: LoadedDevice) -> Iterator[str]:
         if not np.array_equal(got, data):
             yield "does not give back the bytes that were uploaded"
     block, data = blocks[-1], contents[-1]
-    data[_OFFSET : 2 * _OFFSET] = 0
-    device.call("upload", block.address + _OFFSET, np.zeros(_OFFSET, np.uint8))
-    data[2 * _OFFSET : 3 * _OFFSET] = POISON
-    device.call("poison", block.address + 2 * _OFFSET, _OFFSET)
+    data[step : 2 * step] = 0
+    device.call("upload", block.address + step, np.zeros(step, np.uint8))
+    data[2 * step : 3 * step] = POISON
+    device.call("poison", block.address + 2 * step, step)
     if not np.array_equal(_download(device, block), data):
         yield "does not upload to, or poison, exactly the bytes at an offset in an allocation"
 

@@ -1,7 +1,5 @@
 """Regions as C loops, for every op that has a definition."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from byoc.codegen.c.body import index_dtype_of
@@ -9,9 +7,7 @@ from byoc.codegen.c.compiler import Library, compile_unit
 from byoc.codegen.c.cortex_m import CPUS
 from byoc.codegen.c.syntax import pointer_type
 from byoc.codegen.c.unit import Signature, TranslationUnit
-from byoc.generated import (
-    Generated,
-)
+from byoc.generated import Generated
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_module
 from core_ir.errors import PluginError

@@ -44,6 +44,12 @@ class IsBusyUntilADownload(Card):
         super().download(target, address)
 
 
+class WritesOnlyWhereAligned(Vault):
+    def write(self, buffer, offset, source):
+        assert offset % self.alignment == 0
+        super().write(buffer, offset, source)
+
+
 class OpensAgain(CardRuntime):
     def product(self, buffers, dims):
         self.device.open()
@@ -111,7 +117,7 @@ def add_suite(name, device=Card, runtime=CardRuntime):
 
 
 add_suite("SoundCard")
-add_suite("SoundVault", Vault, VaultRuntime)
+add_suite("SoundVault", WritesOnlyWhereAligned, VaultRuntime)
 for device in Card.__subclasses__():
     add_suite(device.__name__, device=device)
 for runtime in CardRuntime.__subclasses__():
