@@ -14,15 +14,12 @@ import pytest
 from byoc_acme_npu.device import DRIVER, AcmeDevice
 
 import byoc
-from byoc.frontend import import_onnx
-from core_ir.evaluate import evaluate
 from json_runtime import register_device, unregister_device
 from support.c import STRICT, TRAPPING
-from support.quantised import assert_nearly_same, residual_network
+from support.quantised import Qdq, residual_network
 from support.shell import shell
 
 MODEL, FEEDS = residual_network()
-EXPECTED = evaluate(import_onnx(MODEL), FEEDS)
 BYTES = np.arange(100, dtype=np.uint8)
 SUITE = runpy.run_path("source/tests/test_suite.py")["TestAcmeNpu"]
 
@@ -30,11 +27,19 @@ SUITE = runpy.run_path("source/tests/test_suite.py")["TestAcmeNpu"]
 class TestItsRules(SUITE):
     """Its whole suite compiles too much C to be part of every run of ours."""
 
-    cases_per_rule = 3
+    cases_per_rule, isolated = 3, False
     vars().update({name: None for name in dir(SUITE) if re.match("test_(?!rule)", name)})
 
     def test_failures(self):
         SUITE.test_executor(self, "aot")
+
+
+def on_the_host(model, feeds):
+    with byoc.load(byoc.partition_and_build(model, rounding="tflite")) as loaded:
+        return loaded.run(feeds)
+
+
+EXPECTED = on_the_host(MODEL, FEEDS)
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +49,47 @@ def artifact():
 
 @pytest.mark.parametrize("executor", ["graph", "vm", "aot", "debug"])
 def test_every_executor_runs_it(executor):
-    built = byoc.partition_and_build(MODEL, ["acme_npu"], executor=executor)
+    built = byoc.partition_and_build(MODEL, ["acme_npu"], executor=executor, rounding="tflite")
     taken = [op for r in built.report.regions if r.device == "acme_npu" for op in r.ops]
     assert [taken.count(op) for op in ("Conv", "Add", "MatMul")] == [2, 2, 1]
     assert [copy.bytes for copy in built.report.copies] == [432, 1152, 72, 10]
     with byoc.load(built) as model:
         for _ in range(2):
-            assert_nearly_same(model.run(FEEDS), EXPECTED)
+            np.testing.assert_array_equal(model.run(FEEDS), EXPECTED)
+
+
+def deep_network():
+    """Eleven convolutions, between the transpositions that a converter from TFLite leaves."""
+    m = Qdq()
+    x = m.add("Transpose", m.input(1, 5, 6, 4), perm=[0, 3, 1, 2])
+    for _ in range(11):
+        x = m.add("Conv", x, m.weights(4, 4, 3, 3, axis=0), m.bias(4), pads=[1] * 4)
+        x = m.requantise(x)
+    return m.model(m.quantise(m.add("Transpose", x, perm=[0, 2, 3, 1]))), m.feeds
+
+
+def test_a_deep_network_is_split_to_fit_and_never_transposed():
+    network, feeds = deep_network()
+    built = byoc.partition_and_build(network, ["acme_npu"])
+    assert [region.target for region in built.report.regions] == ["acme_npu"] * 2
+    assert [len(region.nodes) for region in built.lowered["acme_npu"].regions] == [8, 3]
+    assert len(built.report.copies) == 2
+    with byoc.load(built) as model:
+        np.testing.assert_array_equal(model.run(feeds), on_the_host(network, feeds))
+
+
+def test_the_npu_refuses_a_region_that_is_too_long(monkeypatch):
+    monkeypatch.setattr("byoc_acme_npu.backend.MOST_LAYERS", 9)
+    network, feeds = deep_network()
+    with (
+        byoc.load(byoc.partition_and_build(network, ["acme_npu"])) as model,
+        pytest.raises(byoc.RunError, match="its queue is full"),
+    ):
+        model.run(feeds)
+
+
+def test_verify_allows_for_its_rounding():
+    assert byoc.verify(MODEL, ["acme_npu"], inputs=FEEDS)
 
 
 def test_the_commands_of_its_readme(tmp_path):
@@ -63,7 +102,7 @@ def test_the_commands_of_its_readme(tmp_path):
     compile_ = compile_.replace("board.c", str(Path("source/board.c").resolve()))
     script = f"{run}\n{export}\n{compile_} {' '.join(STRICT + TRAPPING)}\n./run input"
     last_line = shell(script, tmp_path, Path("site").resolve()).splitlines()[-1]
-    assert_nearly_same([np.array([last_line.split()], np.int8)], EXPECTED)
+    np.testing.assert_array_equal([np.array([last_line.split()], np.int8)], EXPECTED)
     metadata = json.loads((tmp_path / "net/net.json").read_text())
     assert metadata["devices"]["acme_npu"]["memory_bytes"] > 0
 

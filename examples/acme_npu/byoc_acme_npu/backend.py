@@ -6,12 +6,25 @@ from pathlib import Path
 import numpy as np
 
 import byoc
-from byoc.codegen.c import Call, Derived, DeviceHandle, Library, missing_compiler, to_c_calls
+from byoc.codegen.c import (
+    Call,
+    Derived,
+    DeviceHandle,
+    Library,
+    Struct,
+    missing_compiler,
+    to_c_calls,
+)
 from core_ir.pattern import const, op, optional, value
+from core_ir.quantisation import multipliers
 
 HERE = Path(__file__).parent
 LIBRARY = Library(headers=[HERE / "acme.h"], sources=[HERE / "driver.c", HERE / "layers.c"])
-REFUSED = "the NPU refused the layer: no region is open, or an operand is not in its memory"
+MOST_LAYERS = 8
+REFUSED = (
+    "the NPU refused the layer: no region is open, its queue is full,"
+    " or an operand is not in its memory"
+)
 POINT = (1, 1, 1, 1, 1, 0)
 """An `acme_axis` of one element."""
 
@@ -20,6 +33,8 @@ class AcmeBackend(byoc.Backend):
     name = "acme_npu"
     device = "acme_npu"
     takes_symbolic_sizes = True
+    channels_last = True
+    quantised_tolerance = 1  # it rounds as TensorFlow Lite does, which ONNX does not
 
     @classmethod
     def unavailable(cls):
@@ -42,46 +57,51 @@ class AcmeBackend(byoc.Backend):
     def has_equal_shapes(self, match):
         return match["x"].shape == match["b"].shape or byoc.Reject("the NPU does not broadcast")
 
+    def check_region(self, region):
+        fits = len(region.nodes) <= MOST_LAYERS
+        return fits or byoc.Reject(f"the NPU's queue holds {MOST_LAYERS} layers")
+
     def codegen(self, module):
         return to_c_calls(module, LIBRARY, conv=conv, dense=dense, add=add)
 
 
 def conv(node, x, w, w_scale, bias=None):
     attrs = attrs_of(node)
-    sizes = x.shape[2:], node.output.shape[2:], w.shape[2:]
+    sizes = x.shape[1:3], node.output.shape[1:3], w.shape[1:3]
     rows, columns = zip(
         *sizes, attrs["strides"], attrs["dilations"], attrs["pads"][:2], strict=True
     )
-    geometry = x.shape[1], w.shape[0], attrs["group"], *rows, *columns
-    return convolve(node, geometry, x.shape[0], x, w, w_scale, bias)
+    shape = {"batch": x.shape[0], "channels": x.shape[3], "filters": w.shape[0]}
+    windows = {"groups": attrs["group"], "rows": rows, "columns": columns}
+    return convolve(node, shape | windows, x, w, w_scale, bias)
 
 
 def dense(node, x, w, w_scale, bias=None):
     """To the NPU, each row is an image of one pixel."""
-    geometry = *w.shape, 1, *POINT, *POINT
-    return convolve(node, geometry, math.prod(x.shape[:-1]), x, Derived(w.data.T, w), w_scale, bias)
+    shape = {"batch": math.prod(x.shape[:-1]), "channels": w.shape[0], "filters": w.shape[1]}
+    windows = {"groups": 1, "rows": POINT, "columns": POINT}
+    return convolve(node, shape | windows, x, Derived(w.data.T, w), w_scale, bias)
 
 
-def convolve(node, geometry, batch, x, filters, w_scale, bias):
+def convolve(node, geometry, x, filters, w_scale, bias):
     attrs = attrs_of(node)
-    scales = np.broadcast_to(w_scale.data, geometry[1])
-    multipliers = Derived(scales * np.float32(attrs["x_scale"] / attrs["y_scale"]), w_scale)
-    layer = descriptor(attrs, *geometry, attrs["x_zero"])
-    operands = layer, batch, node.output, x, filters, multipliers, bias
+    layer = Struct("acme_conv_layer *", **geometry, x_zero=attrs["x_zero"], y=levels(attrs))
+    factors = Derived(np.stack(multipliers(node)["y"], axis=1), w_scale)
+    operands = layer, node.output, x, filters, factors, bias
     return Call("acme_conv", DeviceHandle(), *operands, error=REFUSED)
 
 
 def add(node, x, b):
     attrs = attrs_of(node)
-    layer = descriptor(attrs, attrs["a_zero"], attrs["b_zero"])
-    scales = (np.float32(attrs[name]) for name in ("a_scale", "b_scale", "y_scale"))
-    operands = layer, x.type.size, node.output, x, b, *scales
-    return Call("acme_add", DeviceHandle(), *operands, error=REFUSED)
+    zeros = {name: attrs[name] for name in ("a_zero", "b_zero")}
+    factors = {f"{side}_factor": list(map(int, pair)) for side, pair in multipliers(node).items()}
+    layer = Struct("acme_add_layer *", count=x.type.size, **zeros, **factors, y=levels(attrs))
+    return Call("acme_add", DeviceHandle(), layer, node.output, x, b, error=REFUSED)
 
 
-def descriptor(attrs, *fields):
-    """One of acme.h's layers, which end with the result's levels. It is uploaded like a weight."""
-    return Derived(np.array([*fields, attrs["y_zero"], attrs["low"], attrs["high"]], np.int32))
+def levels(attrs):
+    """The result's `acme_levels`."""
+    return {"zero": attrs["y_zero"], "low": attrs["low"], "high": attrs["high"]}
 
 
 def attrs_of(node):

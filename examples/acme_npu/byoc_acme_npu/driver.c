@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     State state;
-    int count;
+    int count, layers;
     int64_t capacity;
     Block blocks[MOST_BLOCKS]; /* What is allocated, by address. */
 } Npu;
@@ -31,6 +31,7 @@ const char *acme_explain(int32_t status) {
     case ACME_DEVICE_POINTER: return "an address on the NPU, where one on the host is needed";
     case ACME_FULL: return "the NPU's memory is full";
     case ACME_LEAK: return "a leak: some of the NPU's memory was never freed";
+    case ACME_QUEUE_FULL: return "too many layers in one region";
     default: return "an unknown status";
     }
 }
@@ -38,6 +39,7 @@ const char *acme_explain(int32_t status) {
 static int32_t go(Npu *npu, State from, State to) {
     if (npu->state != from) return ACME_WRONG_ORDER;
     npu->state = to;
+    npu->layers = 0;
     return ACME_OK;
 }
 
@@ -108,10 +110,15 @@ int32_t acme_download(void *npu, void *target, const void *address, int64_t nbyt
     return ACME_OK;
 }
 
+int32_t acme_enqueue(void *handle) {
+    Npu *npu = handle;
+    if (npu->state != OPEN) return ACME_WRONG_ORDER;
+    return npu->layers++ < ACME_MOST_LAYERS ? ACME_OK : ACME_QUEUE_FULL;
+}
+
 void *acme_operand(void *npu, const void *address, int64_t nbytes, int32_t *status) {
     void *bytes = mapped(npu, address, nbytes);
     if (bytes == NULL && nbytes > 0) *status = ACME_HOST_POINTER;
-    if (((Npu *)npu)->state != OPEN) *status = ACME_WRONG_ORDER;
     return bytes;
 }
 
