@@ -71,7 +71,7 @@ def verify(
     **options: Any,
 ) -> Verification:
     """Build a model as `partition_and_build` does, compare it with a reference, and narrow down
-    each backend's first fault. Backends generate and run their code in a forked process.
+    each backend's first fault. Backends generate and run their code in a child process.
 
     Args:
         inputs: Arrays by name, or an .npz file. Without them, values are drawn from `seed`.
