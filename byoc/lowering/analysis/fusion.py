@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from byoc.lowering.analysis.tensor_graph import (
     Accumulation,
+    Weights,
     as_accumulation,
     is_pointwise,
     is_pointwise_read,
@@ -65,14 +66,19 @@ class _Use:
     reader: Tensor
     is_aligned: bool
     must_be_stored: bool
+    is_padded: bool = False
 
 
-def fuse(outputs: Sequence[Tensor]) -> list[FusionGroup]:
-    """Group all that `outputs` need into kernels, in an order in which they can run."""
+def fuse(outputs: Sequence[Tensor], *, saves_memory: bool = False) -> list[FusionGroup]:
+    """Group all that `outputs` need into kernels, in an order in which they can run.
+
+    If it `saves_memory`, weights are dequantised at each read, however often that repeats.
+    """
     order = [tensor for tensor in stages(outputs) if not isinstance(tensor, Placeholder)]
     kept = set(outputs)
     group_of = _epilogues(order, kept)
     rows = _row_spaces(order)
+    decoded = _decoded_weights(order) if saves_memory else set()
     uses: dict[Tensor, list[_Use]] = {}
     depths: dict[Tensor, int] = {}
     for tensor in reversed(order):
@@ -81,6 +87,10 @@ def fuse(outputs: Sequence[Tensor]) -> list[FusionGroup]:
         if is_free and is_view(tensor):
             (source,) = tensor.sources
             made = [(source, replace(use, is_aligned=False)) for use in own_uses]
+        elif is_free and tensor in decoded and not any(use.is_padded for use in own_uses):
+            for group in dict.fromkeys(group_of[use.reader] for use in own_uses):
+                group.members.insert(0, tensor)
+            made = [(s, replace(use, is_aligned=False)) for s in tensor.sources for use in own_uses]
         else:
             if is_free and _fuse_into_readers(tensor, own_uses, group_of, rows.get(tensor)):
                 group_of[tensor] = group_of[own_uses[0].reader]
@@ -98,6 +108,22 @@ def fuse(outputs: Sequence[Tensor]) -> list[FusionGroup]:
         for tensor in order
         if tensor in group_of and group_of[tensor].root is tensor
     ]
+
+
+def _decoded_weights(order: Sequence[Tensor]) -> set[Tensor]:
+    """The float tensors of which each element is worked out from a few of the weights'."""
+    found: set[Tensor] = set()
+    for tensor in order:
+        is_cheap = is_view(tensor) or (
+            isinstance(tensor, Computed)
+            and tensor.dtype.is_float
+            and not reduces(tensor)
+            and all(read.outside is None for read in tensor.reads)
+        )
+        is_constant = all(s in found or isinstance(s, Weights) for s in tensor.sources)
+        if is_cheap and is_constant and tensor.sources:
+            found.add(tensor)
+    return found
 
 
 def _epilogues(order: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor, FusionGroup]:
@@ -191,6 +217,7 @@ def _uses_by(tensor: Tensor, group: FusionGroup) -> list[tuple[Tensor, _Use]]:
                 tensor,
                 tensor in group.aligned and (is_reduction or is_pointwise_read(tensor, read)),
                 repeats_reads or read.outside is not None,
+                read.outside is not None,
             ),
         )
         for read in tensor.reads

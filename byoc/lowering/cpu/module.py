@@ -113,7 +113,7 @@ def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
 
 def _fuse_for(machine: Machine, outputs: Sequence[Tensor]) -> list[FusionGroup]:
     """Fuse as for any machine and then, if this one has vectors, fuse attention too."""
-    groups = fuse(outputs)
+    groups = fuse(outputs, saves_memory=machine.saves_memory)
     return (
         fuse_attention(groups, dict.fromkeys(outputs), machine) if machine.vector_bytes else groups
     )

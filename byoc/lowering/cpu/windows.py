@@ -117,8 +117,9 @@ class _WindowSchedule:
         self, kernels: KernelList[Machine], group: FusionGroup, source: Accumulation
     ) -> None:
         self.source = source
-        image = max(source.factors, key=lambda factor: sum(map(factor.uses, source.axes)))
-        _, offset = kernels.storage.locate(image.tensor, image.index)
+        stored = [factor for factor in source.factors if kernels.storage.holds(factor.tensor)]
+        image = max(stored, key=lambda factor: sum(map(factor.uses, source.axes)), default=None)
+        offset = kernels.storage.locate(image.tensor, image.index)[1] if image else 0
         self.outer = memory_order(source.axes, offset)
         self.lane = self.outer.pop() if self.outer else None
         self.tiled = self.outer.pop() if self.outer else None
@@ -231,7 +232,7 @@ class _WindowSchedule:
 
     def _with_lanes_last(self, kernels: KernelList[Machine], factor: Factor) -> Factor:
         """Lay weights out so that vectors of them are contiguous: in each run, if they must be."""
-        if not (self.lane and factor.uses(self.lane)):
+        if not (self.lane and factor.uses(self.lane) and kernels.storage.holds(factor.tensor)):
             return factor
         is_filter = factor.outside is None and self.tiled and not factor.uses(self.tiled)
         step = stride(kernels.storage.locate(factor.tensor, factor.index)[1], self.lane)

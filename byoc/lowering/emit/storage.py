@@ -80,6 +80,14 @@ class Storage:
             tensor, index = through_view(tensor, index)
         return layout, layout.offset(index)
 
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `locate` can find a tensor. One that it cannot is computed where it is read."""
+        while self.find(tensor) is None:
+            if not is_view(tensor):
+                return False
+            (tensor,) = tensor.sources
+        return True
+
     def place(self, tensor: Tensor, order: Order) -> BufferLayout:
         """Find memory for a kernel's root: the region's own result, if the order suits it."""
 
