@@ -49,6 +49,8 @@ def dims_in(block: ir.Block) -> list[Dim]:
     for part in (*statements(block), *expressions(block)):
         if isinstance(part, ir.Load | ir.Store | ir.Prefetch):
             dims.append(part.offset)
+        elif isinstance(part, ir.CopyBytes):
+            dims += [part.target[1], part.source[1]]
         elif isinstance(part, ir.For):
             dims.append(part.extent)
         elif isinstance(part, IndexValue):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from core_ir.expr import Apply, Expr, IndexValue, Literal
 from core_ir.loops import ir
+from core_ir.loops.instruction_sets import Targets
 
 __all__ = ["kernel_text"]
 
@@ -95,6 +96,8 @@ def _value(expr: Expr) -> str:
             return f" {_OPERATORS[expr.function]} ".join(map(_operand, expr.arguments))
         case Apply():
             return _call(expr.function, expr.arguments)
+        case Targets():
+            return f"targets({expr.instruction_set.name})"
         case ir.Exchange():
             return f"exchange({_value(expr.value)}, {expr.distance})"
         case ir.Shuffle():

@@ -81,11 +81,13 @@ $choices#else
 #error "BYOC_KERNELS names no variant that this file has"
 #endif
 
-/* Keeps sums in the order written. GCC would load far ahead, and then run out of registers. */
+/* BYOC_PIN keeps sums in the order written. GCC would load far ahead, and spill. */
 #if defined(__GNUC__) && defined(__arm__)
-#define BYOC_PIN(sum) __asm__ __volatile__("" : "+r"(sum))
+#define BYOC_INLINE static inline __attribute__((always_inline)) /* under -Os too */
+#define BYOC_PIN(sum) __asm__ __volatile__("" : "+r"(sum) : : "memory")
 #define BYOC_PIN_VECTOR(sum) __asm__ __volatile__("" : "+w"(sum) : : "memory")
 #else
+#define BYOC_INLINE static inline
 #define BYOC_PIN(sum)
 #endif
 #ifdef __clang__
@@ -93,30 +95,30 @@ $choices#else
 #endif""")
 _SUPPORT = {
     PORTABLE: """\
-static inline int32_t dot(int8_t a, int8_t b, int32_t total) {
+BYOC_INLINE int32_t dot(int8_t a, int8_t b, int32_t total) {
     return (int32_t)((uint32_t)total + (uint32_t)(a * b));
 }""",
     # GCC's __sxtb16 does not take the rotation in, and costs an instruction more.
     DSP: """\
-static inline uint32_t load_word(const int8_t *bytes) {
+BYOC_INLINE uint32_t load_word(const int8_t *bytes) {
     uint32_t word;
     memcpy(&word, bytes, sizeof word);
     return word;
 }
 
-static inline uint32_t even_bytes(uint32_t word) {
+BYOC_INLINE uint32_t even_bytes(uint32_t word) {
     uint32_t halves;
     __asm__("sxtb16 %0, %1" : "=r"(halves) : "r"(word));
     return halves;
 }
 
-static inline uint32_t odd_bytes(uint32_t word) {
+BYOC_INLINE uint32_t odd_bytes(uint32_t word) {
     uint32_t halves;
     __asm__("sxtb16 %0, %1, ror #8" : "=r"(halves) : "r"(word));
     return halves;
 }
 
-static inline int32_t dot(uint32_t a, uint32_t b, int32_t total) {
+BYOC_INLINE int32_t dot(uint32_t a, uint32_t b, int32_t total) {
     __asm__("smlad %0, %1, %2, %0" : "+r"(total) : "r"(even_bytes(a)), "r"(even_bytes(b)));
     __asm__("smlad %0, %1, %2, %0" : "+r"(total) : "r"(odd_bytes(a)), "r"(odd_bytes(b)));
     return total;
@@ -124,16 +126,16 @@ static inline int32_t dot(uint32_t a, uint32_t b, int32_t total) {
     HELIUM: """\
 #include <arm_mve.h>
 
-static inline int32_t dot(int8x16_t a, int8x16_t b, int32_t total) {
+BYOC_INLINE int32_t dot(int8x16_t a, int8x16_t b, int32_t total) {
     return vmladavaq_s8(total, a, b);
 }
 
-static inline int32x4_t vector_of(int32_t a, int32_t b, int32_t c, int32_t d) {
+BYOC_INLINE int32x4_t vector_of(int32_t a, int32_t b, int32_t c, int32_t d) {
     const int32x4_t lanes = {a, b, c, d};
     return lanes;
 }
 
-static inline void copy_bytes(void *target, const void *source, int32_t count) {
+BYOC_INLINE void copy_bytes(void *target, const void *source, int32_t count) {
     int8_t *to = target;
     const int8_t *from = source;
     for (; count >= 16; count -= 16, to += 16, from += 16) vstrbq_s8(to, vldrbq_s8(from));
