@@ -113,6 +113,10 @@ class _Complex:
         return _Complex(self.real, -self.imaginary)
 
 
+_Signal = Callable[[Dim], _Complex]
+_Transform = Callable[[_Signal], _Signal]
+
+
 @dataclass(frozen=True)
 class _Vector:
     """Complex numbers in one row of the scratch tensor."""
@@ -131,7 +135,7 @@ class _Vector:
 class _Radix2:
     """Writes transforms whose `size` is the least power of two that is `at_least` something.
 
-    They start from `data`, and use the first three rows of the scratch tensor.
+    They use the first three rows of the scratch tensor.
     """
 
     def __init__(
@@ -143,13 +147,17 @@ class _Radix2:
             loops.assign(levels, as_expr(level + 1))
         self._levels = loops.index(levels, _MOST_LEVELS + 1)
         self.size = self._power(self._levels)
-        self.data, self._roots = _Vector(scratch, 0), _Vector(scratch, 2)
+        self._roots = _Vector(scratch, 2)
         with loops.loop(self.size // 2) as t:
             self._roots[t] = _Complex.at_angle(as_expr(t, WIDE) * turn / self.size)
 
-    def transform(self) -> _Vector:
-        """Transform `data`, and return where the result lies."""
-        loops = self._loops
+    def transform(self, length: Dim, signal: _Signal) -> _Signal:
+        """Transform a signal, with zeros from `length` on. The result lasts until the next."""
+        loops, data = self._loops, _Vector(self._scratch, 0)
+        with loops.loop(length) as t:
+            data[t] = signal(t)
+        with loops.loop(self.size - length) as t:
+            data[length + t] = _Complex(as_expr(0, WIDE), as_expr(0, WIDE))
         with loops.loop(self._levels) as level:
             source, target = (_Vector(self._scratch, (level + n) % 2) for n in range(2))
             done, stride = self._power(level), self._power(self._levels - 1 - level)
@@ -159,7 +167,7 @@ class _Radix2:
                     even, odd = source[2 * k * stride + m], source[(2 * k + 1) * stride + m] * root
                     target[k * stride + m] = even + odd
                     target[(k + done) * stride + m] = even - odd
-        return _Vector(self._scratch, self._levels % 2)
+        return _Vector(self._scratch, self._levels % 2).__getitem__
 
     def _power(self, exponent: Dim) -> Dim:
         return self._loops.index(apply("shl", 1, exponent), self._room + 1)
@@ -177,60 +185,48 @@ def _of_any_length(x: Tensor, turn: float) -> Tensor:
         return np.stack([spectra.real, spectra.imag], axis=1)
 
     def write(loops: LoopBuilder, output: Writable, given: Readable, scratch: Writable) -> None:
-        def sample(t: Dim, signal: Dim) -> _Complex:
-            return _Complex(given.load((signal, 0, t)), given.load((signal, 1, t)))
-
-        def store(t: Dim, signal: Dim, value: _Complex) -> None:
-            output.store((signal, 0, t), value.real)
-            output.store((signal, 1, t), value.imaginary)
+        def through(transform: _Transform) -> None:
+            with loops.loop(signals) as signal:
+                spectrum = transform(
+                    lambda t: _Complex(*(given.load((signal, p, t)) for p in range(2)))
+                )
+                with loops.loop(length) as k:
+                    value = spectrum(k)
+                    output.store((signal, 0, k), value.real)
+                    output.store((signal, 1, k), value.imaginary)
 
         is_power = loops.let((as_expr(length) & (length - 1)).eq(0))
         needed = select(is_power, as_expr(length), 2 * length - 1)
         radix2 = _Radix2(loops, scratch, needed, room, turn)
-        with loops.when(is_power), loops.loop(signals) as signal:
-            with loops.loop(length) as t:
-                radix2.data[t] = sample(t, signal)
-            spectrum = radix2.transform()
-            with loops.loop(length) as t:
-                store(t, signal, spectrum[t])
+        with loops.when(is_power):
+            through(partial(radix2.transform, length))
         with loops.when(~is_power):
-            chirp, response = _Vector(scratch, 3), _Vector(scratch, 4)
-            with loops.loop(length) as t:
-                chirp[t] = _Complex.at_angle(
-                    as_expr(t * t % (2 * length), WIDE) * (turn / 2) / length
-                )
-            _prepare_convolution(loops, radix2, length, chirp, response)
-            with loops.loop(signals) as signal:
-                with loops.loop(length) as t:
-                    radix2.data[t] = sample(t, signal) * chirp[t]
-                conjugates = _convolve(loops, radix2, length, response)
-                with loops.loop(length) as t:
-                    store(t, signal, conjugates[t].conjugate() * chirp[t])
+            through(_bluestein(loops, scratch, radix2, length, turn))
 
     return Procedure(x.type, (x,), reference, write, TensorType(WIDE, (5, room, 2)))
 
 
-def _prepare_convolution(
-    loops: LoopBuilder, radix2: _Radix2, length: Dim, chirp: _Vector, response: _Vector
-) -> None:
-    """Leave in `response` the spectrum of the conjugate chirp, mirrored about 0, over the size."""
-    _clear(loops, radix2, length)
+def _bluestein(
+    loops: LoopBuilder, scratch: Writable, radix2: _Radix2, length: Dim, turn: float
+) -> _Transform:
+    """Prepare a transform of any length, as a convolution with a chirp that is done by `radix2`.
+
+    It uses the last two rows of the scratch tensor.
+    """
+    chirp, response, size = _Vector(scratch, 3), _Vector(scratch, 4), radix2.size
     with loops.loop(length) as t:
-        radix2.data[t] = radix2.data[(radix2.size - t) % radix2.size] = chirp[t].conjugate()
-    spectrum = radix2.transform()
-    with loops.loop(radix2.size) as t:
-        response[t] = spectrum[t] / radix2.size
+        chirp[t] = _Complex.at_angle(as_expr(t * t % (2 * length), WIDE) * (turn / 2) / length)
+    # Beyond `length` from 0, the filter meets only results that are not wanted.
+    mirrored = radix2.transform(
+        size, lambda t: chirp[minimum(minimum(t, size - t), length - 1)].conjugate()
+    )
+    with loops.loop(size) as t:
+        response[t] = mirrored(t) / size
 
+    def transform(signal: _Signal) -> _Signal:
+        spectrum = radix2.transform(length, lambda t: signal(t) * chirp[t])
+        # The inverse transform is the conjugate of that of the conjugate.
+        convolved = radix2.transform(size, lambda t: (spectrum(t) * response[t]).conjugate())
+        return lambda k: convolved(k).conjugate() * chirp[k]
 
-def _convolve(loops: LoopBuilder, radix2: _Radix2, length: Dim, response: _Vector) -> _Vector:
-    """Convolve the first `length` of the data with a filter. Gives the conjugate of the result."""
-    _clear(loops, radix2, length)
-    spectrum = radix2.transform()
-    with loops.loop(radix2.size) as t:
-        radix2.data[t] = (spectrum[t] * response[t]).conjugate()
-    return radix2.transform()
-
-
-def _clear(loops: LoopBuilder, radix2: _Radix2, start: Dim) -> None:
-    with loops.loop(radix2.size - start) as t:
-        radix2.data[start + t] = _Complex(as_expr(0, WIDE), as_expr(0, WIDE))
+    return transform

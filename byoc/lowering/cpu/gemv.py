@@ -27,7 +27,7 @@ from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import row_major, through_view
 from core_ir.compute import Computed, compute
-from core_ir.dim import Dim, Symbol, maximum, minimum, proves_at_most, stride
+from core_ir.dim import Dim, Symbol, maximum, minimum, proves_at_most, stride, symbols
 from core_ir.expr import Expr, as_expr
 from core_ir.shapes import extents, point_at, size_of
 from core_ir.types import Shape
@@ -119,12 +119,17 @@ def _lower_few(
 def _recomputed(factor: Factor) -> Factor:
     """A factor that is worked out of weights alone, as a copy that is not in memory.
 
-    The kernel that stored the original is dropped if nothing else reads it.
+    The kernel that stored the original is dropped if nothing else reads it. A broadcast stays as it
+    is: without it, the product would have other rows.
     """
     tensor, index = factor.tensor, factor.index
     while is_view(tensor):
         tensor, index = through_view(tensor, index)
     is_cheap = isinstance(tensor, Computed) and not reduces(tensor)
-    if is_cheap and tensor.sources and all(map(weights_under, tensor.sources)):
-        return Factor(replace(tensor), index)
-    return factor
+    is_of_weights = bool(tensor.sources) and all(map(weights_under, tensor.sources))
+    is_broadcast = not set(symbols(*factor.index)) <= set(symbols(*index))
+    return (
+        Factor(replace(tensor), index)
+        if is_cheap and is_of_weights and not is_broadcast
+        else factor
+    )

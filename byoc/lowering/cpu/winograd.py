@@ -29,7 +29,7 @@ from byoc.lowering.emit.nests import scalar_nest, vector_loop
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import row_major
 from core_ir.compute import Placeholder, Tensor, compute, reduce
-from core_ir.dim import Dim, Symbol, ceil_div, product, stride
+from core_ir.dim import Dim, Symbol, ceil_div, evaluate, product, stride
 from core_ir.expr import Expr, apply
 from core_ir.graph import Constant
 from core_ir.reference import evaluate_tensors
@@ -46,6 +46,8 @@ _COST_PER_WEIGHT = 10
 """Of fetching a weight from main memory, which overlaps with the arithmetic."""
 _COST_PER_POINT = 24
 """Of transforming one channel of one point, with its trip through the caches."""
+_ASSUMED_SIDE_TIMES_CHANNELS = 4096
+"""Stands in for an open height or width: networks halve those as they double the channels."""
 _WORTHWHILE = 0.8
 """A smaller gain is not worth the larger weights and errors."""
 
@@ -81,13 +83,14 @@ def as_winograd(parts: MatrixProduct) -> Convolution | None:
         and all(stride(i, tap) == stride(i, axis) in (0, 1) for i in image.index)
         for tap, axis in zip(taps, parts.row_axes[-2:], strict=True)
     )
-    sizes = [
-        d for d in extents([*parts.row_axes[-2:], channel, parts.column]) if isinstance(d, int)
-    ]
     is_plain = image.tensor.dtype == DType.FLOAT32 and image.outside == 0
-    if not (slides and is_plain and len(sizes) == 4 and weights_under(parts.right.tensor)):
+    if not (slides and is_plain and weights_under(parts.right.tensor)):
         return None
-    height, width, channels, filters = sizes
+    channels, filters = (evaluate(d, {}) for d in extents([channel, parts.column]))
+    height, width = (
+        side if isinstance(side, int) else max(_ASSUMED_SIDE_TIMES_CHANNELS // channels, 1)
+        for side in extents(parts.row_axes[-2:])
+    )
     batch = size_of(parts.row_axes[:-2])
     images = batch if isinstance(batch, int) else 1
 

@@ -46,6 +46,12 @@ def test_winograd_with_an_open_batch():
     assert has_winograd_filters(g.check_at([(1,), (3,)], y))
 
 
+def test_winograd_with_an_open_height_and_width():
+    g = Graph()
+    y = g.conv(g.open_input(a, 33, b, c), 49, (3, 3))
+    assert has_winograd_filters(g.check_at([(1, 1, 1), (2, 8, 13), (1, 7, 4)], y))
+
+
 def gathers(artifact):
     """Whether some kernel builds a vector of floats from single lanes."""
     return "float %" in "".join(re.findall(r"insertelement .*, i32 1\n", llvm_text(artifact)))

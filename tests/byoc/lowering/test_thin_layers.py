@@ -6,6 +6,7 @@ from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_region
 from core_ir.dim import symbol
 from core_ir.graph import Constant
+from core_ir.types import DType
 from support.host import BASELINE, Graph
 
 a, b, c = map(symbol, "abc")
@@ -42,6 +43,12 @@ def test_weights_of_bytes_are_dequantised_in_registers(rows):
     y = g.add("MatMul", g.open_input(rows, 48), w)
     assert kernels(g, y) == (1 if rows == 2 else 4)
     g.check_at([(1,), (9,)], y)
+
+
+def test_dequantised_weights_that_are_broadcast_over_a_batch():
+    g = Graph()
+    w = g.add("DequantizeLinear", g.weights(48, 21, dtype="int8"), g.scalar(0.5, DType.FLOAT32))
+    g.check(g.add("MatMul", g.input(3, 2, 48), g.add("Expand", w, shape=(3, 48, 21))))
 
 
 @pytest.mark.parametrize(("width", "expected"), [(300, 2), (30, 1)])
