@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from byoc.lowering.analysis.tensor_graph import (
     Accumulation,
-    Weights,
     as_accumulation,
     is_pointwise,
     is_pointwise_read,
@@ -21,7 +20,16 @@ from byoc.lowering.analysis.tensor_graph import (
     reduced_axes,
     reduces,
 )
-from core_ir.compute import Computed, Joined, Placeholder, Procedure, Reshaped, Tensor, stages
+from core_ir.compute import (
+    Computed,
+    Joined,
+    Placeholder,
+    Procedure,
+    Reshaped,
+    Tensor,
+    Weights,
+    stages,
+)
 from core_ir.dim import proves_at_most
 from core_ir.shapes import reshape_groups
 from core_ir.types import Shape

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from core_ir.builder import Builder
-from core_ir.compute import Checked, Computed, Placeholder, Read, Reduce, Reshaped, Tensor
-from core_ir.compute import Weights as Weights
+from core_ir.compute import Checked, Computed, Placeholder, Read, Reduce, Reshaped, Tensor, Weights
 from core_ir.dim import Dim, Symbol, substitute, symbols
 from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, as_expr, walk
 from core_ir.graph import Constant, Function, Node, Origin, Value

@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 
 from byoc.generated import Argument, NamedConstant, Result, Temporary
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Weights
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.emit.region import BoundKernel, KernelList
 from byoc.lowering.emit.storage import BufferLayout, Precomputed, Storage
-from core_ir.compute import Computed, Procedure, Tensor
+from core_ir.compute import Computed, Procedure, Tensor, Weights
 from core_ir.dim import Symbol
 from core_ir.expr import Expr, walk
 from core_ir.traversal import post_order

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Weights, as_accumulation, weights_under
+from byoc.lowering.analysis.tensor_graph import as_accumulation, weights_under
 from byoc.lowering.cpu.accumulations import Epilogue, channels_last, rearranged
 from byoc.lowering.cpu.gemm import MatrixProduct, lower_product
 from byoc.lowering.cpu.machine import Machine
@@ -28,7 +28,7 @@ from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import scalar_nest, vector_loop
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import row_major
-from core_ir.compute import Placeholder, Tensor, compute, reduce
+from core_ir.compute import Placeholder, Tensor, Weights, compute, reduce
 from core_ir.dim import Dim, Symbol, ceil_div, evaluate, product, stride
 from core_ir.expr import Expr, apply
 from core_ir.graph import Constant

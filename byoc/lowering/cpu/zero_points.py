@@ -17,7 +17,6 @@ from byoc.generated import derived_name
 from byoc.lowering.analysis.tensor_graph import (
     Accumulation,
     Factor,
-    Weights,
     as_accumulation,
     as_factor,
     symbols_used,
@@ -33,6 +32,7 @@ from core_ir.compute import (
     Reduce,
     Reshaped,
     Tensor,
+    Weights,
     compute,
     reduce_axes,
     reshape,

@@ -11,10 +11,10 @@ from functools import reduce
 from operator import add, and_, mul
 
 from byoc.generated import Argument
-from byoc.lowering.analysis.tensor_graph import Weights, symbols_used
+from byoc.lowering.analysis.tensor_graph import symbols_used
 from byoc.lowering.emit.storage import BufferLayout, Storage, through_view
 from byoc.lowering.emit.totals import Totals
-from core_ir.compute import Checked, Computed, Read, Reduce, Tensor
+from core_ir.compute import Checked, Computed, Read, Reduce, Tensor, Weights
 from core_ir.dim import (
     Atom,
     Dim,

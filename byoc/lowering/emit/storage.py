@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from byoc.generated import Argument, NamedConstant, Param, Result, Temporary, derived_name
-from byoc.lowering.analysis.tensor_graph import Weights, is_view, static_index
-from core_ir.compute import Computed, Read, Reshaped, Tensor
+from byoc.lowering.analysis.tensor_graph import is_view, static_index
+from core_ir.compute import Computed, Read, Reshaped, Tensor, Weights
 from core_ir.dim import Dim, substitute
 from core_ir.graph import Constant
 from core_ir.reference import evaluate_tensors
