@@ -9,6 +9,7 @@ from byoc.building.build import Build, BuiltArtifact
 from byoc.building.strategy import SearchResult, Strategy
 from byoc.frontend.source import Shapes, Source
 from byoc.passes.manager import PassManager
+from byoc.passes.state import checked_patterns
 from byoc.placement.replay import PartitionInput, targets_needed
 from byoc.placement.targets import TargetSet
 from byoc.program.link import EXECUTOR_CHOICES
@@ -30,6 +31,7 @@ def partition_and_build(
     fallback: Target | str | None = arguments.DEFAULT_FALLBACK,
     executor: str = arguments.DEFAULT_EXECUTOR,
     shapes: Shapes | None = None,
+    state: Mapping[str, str] | None = None,
     strategy: str | Search = arguments.DEFAULT_STRATEGY,
     plan: PathLike | None = None,
     save_plan: PathLike | None = None,
@@ -50,6 +52,7 @@ def partition_and_build(
         fallback: Takes what the host lacks, with a warning. With None, the build fails instead.
         executor: How the artifact is run.
         shapes: The shapes of inputs, by name, where the model leaves sizes open.
+        state: For each input that is the last run's output, that output. `*` matches any text.
         strategy: "greedy" places nodes by priority; "search", or a `Search`, by measurement.
         plan: The file of a plan, which places them instead.
         save_plan: Where to write the placement, as a plan.
@@ -93,6 +96,7 @@ def configure(targets: Iterable[Target | str] = (), **given: Any) -> Build:
         target_set,
         executor=arguments.choice("executor", options.executor, EXECUTOR_CHOICES),
         shapes=arguments.of_type("shapes", shapes, Mapping, "a dict of shapes by input"),
+        state={} if options.state is None else checked_patterns(options.state),
         strategy=strategy,
         freeze=arguments.flag("freeze", options.freeze),
         rounding=arguments.choice("rounding", options.rounding, ROUNDINGS),

@@ -20,6 +20,7 @@ from core_ir.graph import (
     FUSED,
     IF,
     ON_DEVICE,
+    UPDATE,
     WHILE,
     Attrs,
     Constant,
@@ -27,6 +28,7 @@ from core_ir.graph import (
     IRModule,
     Node,
     Value,
+    plain_update,
 )
 from core_ir.op import find_op
 from core_ir.reference import evaluate_tensors
@@ -130,6 +132,8 @@ class Evaluator:
         if node.op in (IF, WHILE, BIND_SIZES):
             run = {IF: self._branch, WHILE: self._loop, BIND_SIZES: self._bind}[node.op]
             return run(node, operands[0], operands[1:])
+        if node.op == UPDATE:
+            return self._update(node, arrays)
         if node.foreign:
             raise UnsupportedError(f"cannot evaluate {node}: {node.foreign.reason}")
         try:
@@ -140,6 +144,13 @@ class Evaluator:
             return evaluate_op(node.op, arrays, attrs)
         except (ModelError, RunError) as error:
             raise RunError(f"{node}: {error}") from None
+
+    def _update(self, node: Node, arrays: Sequence[Array | None]) -> list[Array]:
+        """Its memory gets one spare row, so that a reader which ignores the room goes wrong."""
+        (value,), axis = self.node(plain_update(node), arrays), node.attrs["axis"]
+        self.sizes.update(dict.fromkeys(node.binds, value.shape[axis] + 1))
+        spare = [(0, int(i == axis)) for i in range(value.ndim)]
+        return [value, np.pad(value, spare)][: len(node.outputs)]
 
     def _branch(self, node: Node, condition: Array, arguments: list[Array]) -> list[Array]:
         results = self.function(node.bodies[0 if condition.item() else 1], arguments)

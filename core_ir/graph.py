@@ -56,7 +56,12 @@ DEVICE_COPY = "device_copy"
 ON_DEVICE = "on_device"
 """`on_device(x, device=...)` gives `x`, and asks that it be computed and kept on that device.
 Planning devices turns it into `Value.device`, so no executor meets it."""
-EXECUTOR_OPS = (IF, WHILE, BIND_SIZES, DEVICE_COPY, ON_DEVICE)
+UPDATE = "update"
+"""`update(state, *operands, op=..., **attrs)` gives what that op does, a Concat or a TensorScatter,
+in the memory of `state`: a parameter of `main` that nothing else reads. The operands are on the
+host. After a Concat that result is only returned. Readers slice a second one: the same memory,
+whose extent on the axis is a symbol for its room. The first node with that symbol `binds` it."""
+EXECUTOR_OPS = (IF, WHILE, BIND_SIZES, DEVICE_COPY, ON_DEVICE, UPDATE)
 """No backend is offered these. A partitioned `main`, like each body in it, holds nothing but these
 and calls of regions."""
 
@@ -160,6 +165,12 @@ class Node:
         return f"{self.op} {self.origins[0].node!r}" if self.origins else self.op
 
 
+def plain_update(update: Node) -> Node:
+    """The node that an `UPDATE` stands for."""
+    attrs = {name: value for name, value in update.attrs.items() if name not in ("op", "binds")}
+    return Node(update.attrs["op"], update.inputs, update.outputs[:1], attrs, update.origins)
+
+
 def _symbolic_parts(attribute: object) -> Iterator[Symbolic]:
     if isinstance(attribute, tuple):
         for item in attribute:
@@ -256,10 +267,23 @@ class IRModule:
     """The values of those parameters of `main` that the caller may leave out, by their names."""
     baked: frozenset[str] = frozenset()
     """The constants whose values a pass has relied on, so that `load` cannot replace them."""
+    states: Mapping[str, str] = field(default_factory=dict)
+    """For each parameter of `main` that is the last run's result, by name, that output's name.
+    Only these parameters and results may be on a device."""
 
     @property
     def main(self) -> Function:
         return self.functions[MAIN]
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        return self.output_names or tuple(result.name for result in self.main.results)
+
+    @property
+    def state_results(self) -> dict[Value, int]:
+        """For each parameter that is state, the position of its result."""
+        params = (param for param in self.main.params if param.name in self.states)
+        return {param: self.result_names.index(self.states[param.name]) for param in params}
 
     @property
     def regions(self) -> tuple[Function, ...]:

@@ -23,12 +23,14 @@ from core_ir.graph import (
     IF,
     MAIN,
     ON_DEVICE,
+    UPDATE,
     WHILE,
     Constant,
     Function,
     IRModule,
     Node,
     Value,
+    plain_update,
 )
 from core_ir.op import all_ops, find_op
 from core_ir.types import HOST, TensorType
@@ -80,7 +82,7 @@ def _fault_of(node: Node, module: IRModule) -> str | None:
 
 def result_types(node: Node, functions: Mapping[str, Function]) -> tuple[TensorType, ...]:
     """The types that follow from all of a node but its outputs, or a `ModelError`."""
-    if node.foreign or node.op in (IF, WHILE):
+    if node.foreign or node.op in (IF, WHILE, UPDATE):
         kind = "an opaque node" if node.foreign else repr(node.op)
         raise ModelError(f"the result types of {kind} must be given")
     if node.op in (DEVICE_COPY, ON_DEVICE):
@@ -154,6 +156,9 @@ def _is_well_typed(node: Node, module: IRModule) -> Faults:
     if node.op in (IF, WHILE, BIND_SIZES):
         yield from control_faults(node)
         return
+    if node.op == UPDATE:
+        yield from _update_faults(node, module)
+        return
     try:
         expected = result_types(node, module.functions)
     except ModelError as error:
@@ -161,6 +166,19 @@ def _is_well_typed(node: Node, module: IRModule) -> Faults:
         return
     if expected != _types(node.outputs):
         yield f"it gives {_listed(expected)}, not {_listed(_types(node.outputs))}"
+
+
+def _update_faults(node: Node, module: IRModule) -> Faults:
+    if len(node.outputs) != {"Concat": 2, "TensorScatter": 1}.get(str(node.attrs.get("op"))):
+        yield "it must be a Concat with two results, or a TensorScatter with one"
+    yield from _is_well_typed(plain_update(node), module)
+    state = node.inputs[0]
+    if (
+        state is None
+        or state.name not in module.states
+        or module.main.readers.get(state) != (node,)
+    ):
+        yield "it must be the only reader of a state"
 
 
 def _has_every_attribute(node: Node, module: IRModule) -> Faults:
@@ -251,6 +269,11 @@ def _unbound_sizes(function: Function, known: set[Symbol], module: IRModule) -> 
 
 
 def _uses_values_where_they_are(module: IRModule) -> Faults:
+    if main := module.functions.get(MAIN):
+        homes = {position: param.device for param, position in module.state_results.items()}
+        ends = [(param, HOST) for param in main.params if param.name not in module.states]
+        ends += [(result, homes.get(n, HOST)) for n, result in enumerate(main.results)]
+        yield from (f"function {MAIN!r}: {f}" for f in _misplaced("the model's caller", ends))
     for name, function in module.functions.items():
         yield from (f"function {name!r}: {f}" for f in device_faults(function, module.functions))
 
@@ -283,6 +306,9 @@ def _has_a_proper_interface(module: IRModule) -> Faults:
     for name, default in module.defaults.items():
         if name not in inputs or not _can_stand_for(default.type, inputs[name]):
             yield f"there is no input {name!r} that can default to a {default.type}"
+    for name, output in module.states.items():
+        if name not in inputs or output not in module.result_names:
+            yield f"there is no input {name!r} and output {output!r} to be state"
 
 
 def _can_stand_for(actual: TensorType, declared: TensorType) -> bool:
@@ -315,9 +341,9 @@ _MODULE_RULES: tuple[Callable[[IRModule], Faults], ...] = (
     _lists_functions_by_name,
     _has_no_recursion,
     _binds_sizes_before_use,
+    _has_a_proper_interface,
     _uses_values_where_they_are,
     _has_one_constant_per_name,
-    _has_a_proper_interface,
 )
 
 
@@ -330,8 +356,6 @@ def device_faults(function: Function, callees: Mapping[str, Function]) -> Iterat
     if function.target is not None:
         yield from _misplaced("the region", [(v, boundary[-1].device) for v in boundary])
         return
-    if function.name == MAIN:
-        yield from _misplaced("the model's caller", [(value, HOST) for value in boundary])
     for node in function.all_nodes:
         if node.op == DEVICE_COPY and [node.operands[0].device, node.device].count(HOST) != 1:
             yield f"{node.shown} must copy from the host to a device, or back"
@@ -354,6 +378,9 @@ def _device_uses(node: Node, callees: Mapping[str, Function]) -> list[_DeviceUse
     if node.op in (IF, WHILE):
         on_host = [*conditions(node), *(value for pair in stacks(node) for value in pair)]
         return [(v, HOST) for v in on_host] + [(old, new.device) for old, new in crossings(node)]
+    if node.op == UPDATE:
+        state, *others = node.operands
+        return [(v, HOST) for v in others] + [(v, state.device) for v in node.outputs]
     ours = (*node.operands, *node.outputs)
     if node.op == CALL:
         callee = callees[node.attrs["callee"]]

@@ -3,6 +3,7 @@
 from json_runtime.device import Device, DeviceTensor, NativeDevice, OpaqueDevice
 from json_runtime.execute.debug import Trace
 from json_runtime.execute.model import Model, load
+from json_runtime.execute.state import State
 from json_runtime.format.artifact import Artifact
 from json_runtime.json_graph import Graph, KernelNode
 from json_runtime.module import HostRuntime, Runtime, RuntimeModule
@@ -30,6 +31,7 @@ __all__ = [
     "OpaqueDevice",
     "Runtime",
     "RuntimeModule",
+    "State",
     "Trace",
     "load",
     "register_device",

@@ -17,6 +17,7 @@ from byoc.generated import Generated
 from byoc.passes import SIMPLIFY
 from byoc.passes.manager import PassManager
 from byoc.passes.quantised import set_rounding
+from byoc.passes.state import check_state, mark_state, successors
 from byoc.placement.partition import Partitioned, with_origins
 from byoc.placement.reading import read_for_targets
 from byoc.placement.replay import PartitionInput
@@ -53,6 +54,7 @@ class Build:
     target_set: TargetSet
     executor: str = "auto"
     shapes: Shapes = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)
     strategy: Strategy = field(default_factory=Strategy)
     freeze: bool = False
     rounding: str = ONNX
@@ -63,9 +65,11 @@ class Build:
 
     def fitted_to(self, inputs: Shapes) -> Build:
         """Copy the build, with these shapes for the inputs that were given none.
-        What a plan leaves open stays so, since fixing a size folds away nodes that it places."""
+        What a plan leaves open stays so, since fixing a size folds away nodes that it places.
+        So does a state, whose next value may have another shape."""
         plan = self.strategy.plan
         fixed = {name: shape for name, shape in inputs.items() if not plan or name in plan.shapes}
+        fixed = {name: x for name, x in fixed.items() if not any(successors(name, self.state))}
         return replace(self, shapes={**fixed, **self.shapes})
 
     def greedy_with(self, target_set: TargetSet) -> Build:
@@ -78,13 +82,14 @@ class Build:
     def imported(self, model: Source) -> IRModule:
         read = partial(self.strategy.read, model, self.shapes, self.freeze)
         needs_fixed_sizes = self.executor not in ("auto", *DYNAMIC_EXECUTORS)
-        return read_for_targets(read, self.target_set, needs_fixed_sizes)
+        return mark_state(read_for_targets(read, self.target_set, needs_fixed_sizes), self.state)
 
     def simplified(self, module: IRModule) -> IRModule:
         for simplification in progress.track(SIMPLIFY, "Simplifying"):
             module = self.pass_manager.run(simplification, module)
         if self.rounding != ONNX:
             module = self.pass_manager.run(set_rounding, module, self.rounding)
+        check_state(module)
         return module
 
     def partition(self, module: IRModule) -> Partitioned:

@@ -52,6 +52,10 @@ def _parse_pins(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -
     return _parse_pairs(items, "NODE=TARGET")
 
 
+def _parse_state(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> object:
+    return _parse_pairs(items, "INPUT=OUTPUT")
+
+
 def _parse_devices(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> object:
     devices: dict[str, dict[str, str]] = {}
     for item in items:
@@ -107,6 +111,13 @@ build_flags = _stacked(
         callback=_parse_shapes,
         metavar="NAME=1,128",
         help="The shape of an input whose sizes the model leaves open.",
+    ),
+    option(
+        "--state",
+        multiple=True,
+        callback=_parse_state,
+        metavar="INPUT=OUTPUT",
+        help="An input that is the last run's output. * matches any text.",
     ),
     option(
         "--pin",

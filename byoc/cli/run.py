@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from byoc.cli import flags
 from byoc.cli.terminal import show, show_json, show_table, show_warnings, working
 from byoc.running.inputs import LoadOptions, read_arrays, seeded_arrays, write_arrays
+from byoc.running.state import split_state
 from byoc.support.timing import time_call
 from core_ir.types import Array, TensorType
 from json_runtime import Artifact
@@ -40,6 +41,7 @@ def run(
     """Run an artifact once, or build a model and run that.
 
     The inputs' shapes fix the sizes that --shape leaves open. Any that are still open are 1.
+    A state is read from the inputs, and saved with the outputs, under the names of its inputs.
     """
     flags.refuse_overwriting("output")
     load_options = LoadOptions.of(threads, devices, simulate)
@@ -47,8 +49,10 @@ def run(
     artifact = _read_or_build(model, feeds or {}, options)
     with load_options.load(artifact) as loaded:
         feeds = _seeded_inputs(loaded.inputs) if feeds is None else feeds
-        arrays, seconds = time_call(partial(loaded.run, feeds))
-    results = {spec.name: array for spec, array in zip(loaded.outputs, arrays, strict=True)}
+        feeds, state = split_state(loaded, feeds)
+        arrays, seconds = time_call(partial(loaded.run, feeds, state=state))
+        results = {spec.name: array for spec, array in zip(loaded.outputs, arrays, strict=True)}
+        results.update(state or {})
     if output is not None:
         write_arrays(output, results)
     if as_json:

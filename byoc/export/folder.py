@@ -118,9 +118,10 @@ def _metadata(
     return {
         "version": METADATA_VERSION,
         "name": interface.name,
-        "inputs": [described(tensor) for tensor in program.inputs],
-        "outputs": [described(tensor) for tensor in program.outputs],
-        "workspace_bytes": program.workspace_bytes,
+        "inputs": [described(tensor) for tensor in program.fed_inputs],
+        "outputs": [described(tensor) for tensor in program.returned_outputs],
+        "states": [described(program.inputs[pair.input]) for pair in program.states],
+        "workspace_bytes": interface.workspace_bytes,
         "workspace_alignment": interface.alignment,
         "constant_bytes": sum(array.nbytes for array in interface.arrays.values()),
         "devices": {

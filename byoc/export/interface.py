@@ -13,6 +13,7 @@ from core_ir.errors import OptionError, UnsupportedError
 from core_ir.types import HOST, Array, DType
 from json_runtime.format.constants import ConstantStore
 from json_runtime.format.program import Constant, Input, Output, Program, Scratch
+from json_runtime.system.allocation import align_up
 
 Memory: TypeAlias = int | str
 """The position of an input, an output or a constant, or the name of a device for its arena."""
@@ -74,12 +75,16 @@ class Interface:
         self.devices = program.devices
         if odd := [device for device in self.devices if not is_identifier(device)]:
             raise UnsupportedError(f"the device {odd[0]!r} cannot be named in C")
+        inputs, outputs = program.positions(Input), program.positions(Output)
+        self.states = {inputs[pair.input]: outputs[pair.output] for pair in program.states}
+        """The positions of each state's input and output among the buffers."""
+        kept = {*self.states, *self.states.values()}
         self.ports = {
-            position: f"{kind.__name__.lower()}{n}"
-            for kind in (Input, Output)
-            for n, position in enumerate(program.positions(kind))
+            position: f"{kind}{n}"
+            for kind, positions in (("input", inputs), ("output", outputs))
+            for n, position in enumerate(i for i in positions if i not in kept)
         }
-        """The parameter for each input and output, by its position among the buffers."""
+        """The parameter for each other input and output, by its position."""
         self.constants: dict[int, str] = {}
         """The array for each constant, likewise. Equal ones share an array."""
         self.arrays: dict[str, Array] = {}
@@ -100,6 +105,20 @@ class Interface:
         scratch = (b for b in self.program.buffers if isinstance(b, Scratch) and b.device == HOST)
         return max([_LEAST_ALIGNMENT, *(buffer.alignment for buffer in scratch)])
 
+    @cached_property
+    def next_states(self) -> dict[int, int]:
+        """Where each state's output lies in the workspace: after the arena, to outlast the run."""
+        offsets, end = {}, self.program.workspace_bytes
+        for position in self.states.values():
+            offsets[position] = align_up(end, _LEAST_ALIGNMENT)
+            end = offsets[position] + self.nbytes(position)
+        return offsets
+
+    @property
+    def workspace_bytes(self) -> int:
+        ends = (offset + self.nbytes(position) for position, offset in self.next_states.items())
+        return max(ends, default=self.program.workspace_bytes)
+
     def allocations(self, device: str) -> dict[Memory, int]:
         """The bytes of each slot of a device's `memory`: its arena, then its constants."""
         own = (i for i in self.constants if self.program.buffers[i].device == device)
@@ -113,7 +132,8 @@ class Interface:
             for name, tensor in tensors.items()
         ]
         devices = [f"const {self.name}_devices *devices"] if self.devices else []
-        return listed(f"int {self.name}_run", [*parameters, "void *workspace", *devices])
+        state = [f"{self.name}_state *state"] if self.states else []
+        return listed(f"int {self.name}_run", [*parameters, *state, "void *workspace", *devices])
 
     @property
     def packed_signature(self) -> str:
@@ -142,7 +162,7 @@ def header_file(interface: Interface) -> str:
 
 def _sizes(interface: Interface) -> Iterator[str]:
     program = interface.program
-    yield f"#define {interface.macro('workspace_bytes')} {program.workspace_bytes}"
+    yield f"#define {interface.macro('workspace_bytes')} {interface.workspace_bytes}"
     yield f"#define {interface.macro('workspace_alignment')} {interface.alignment}"
     for position, port in interface.ports.items():
         macro, type_ = interface.macro(f"{port}_bytes"), program.buffers[position].type
@@ -152,6 +172,8 @@ def _sizes(interface: Interface) -> Iterator[str]:
 def _declarations(interface: Interface) -> Iterator[str]:
     if interface.devices:
         yield from _devices(interface)
+    if interface.states:
+        yield _state(interface)
     yield (
         "/* Runs the model. Returns 0, or the status of the first kernel or hook that failed.\n"
         "   Tensors are dense and row-major. Outputs and the workspace may overlap nothing else.\n"
@@ -163,6 +185,19 @@ def _declarations(interface: Interface) -> Iterator[str]:
             "/* The same, with its arguments in order in `buffers`. The rest may be NULL. */\n"
             f"{interface.packed_signature};"
         )
+
+
+def _state(interface: Interface) -> str:
+    """The declaration of the struct of states."""
+    tensors = (interface.program.buffers[position] for position in interface.states)
+    fields = "".join(
+        f"    {element_type(x.dtype)} state{n}[{x.type.size or 1}]; /* {x.type} */\n"
+        for n, x in enumerate(tensors)
+    )
+    return (
+        "/* What one run leaves for the next. Start it as zeros. A failed run keeps it. */\n"
+        f"typedef struct {{\n{fields}}} {interface.name}_state;"
+    )
 
 
 def _devices(interface: Interface) -> Iterator[str]:
@@ -208,11 +243,14 @@ def _example_globals(interface: Interface) -> str:
     for position, name in interface.ports.items():
         tensor = interface.program.buffers[position]
         lines.append(f"static {element_type(tensor.dtype)} {name}[{tensor.type.size or 1}];")
+    if interface.states:
+        lines.append(f"static {interface.name}_state state;")
     return "\n".join(lines)
 
 
 def _example_run(interface: Interface) -> str:
-    name, arguments = interface.name, ", ".join([*interface.ports.values(), "workspace"])
+    name, state = interface.name, ["&state"] if interface.states else []
+    arguments = ", ".join([*interface.ports.values(), *state, "workspace"])
     if not interface.devices:
         return f"if (status == 0) status = {name}_run({arguments});"
     lines = Lines()

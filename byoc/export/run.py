@@ -38,6 +38,8 @@ class RunWriter:
         for position, name in (interface.ports | interface.constants).items():
             is_written = isinstance(self._program.buffers[position], Output)
             self._memories[position] = name, "" if is_written else "const "
+        for n, position in enumerate(interface.states):
+            self._memories[position] = f"state->state{n}", ""
         for device in interface.devices:
             for slot, memory in enumerate(interface.allocations(device)):
                 self._memories[memory] = device_memory(device, slot), ""
@@ -46,6 +48,8 @@ class RunWriter:
             for device in interface.devices:
                 active.enter_context(self._between(device, "activate", "deactivate"))
             self._instructions(self._program.instructions)
+        for state, following in interface.states.items():
+            self._copy(following, state)
 
     @contextmanager
     def _between(self, device: str, start: str, end: str) -> Iterator[None]:
@@ -119,6 +123,8 @@ class RunWriter:
         """The C for a buffer's address, or for one so many bytes further."""
         owner = self._program.buffers[root := self._program.root(position)]
         memory, offset = (owner.device, owner.offset) if isinstance(owner, Scratch) else (root, 0)
+        if root in self._interface.next_states:
+            memory, offset = HOST, self._interface.next_states[root]
         name, qualifier = self._memories[memory]
         if added := "".join(f" + {each}" for each in (offset, further) if each):
             name = f"(({qualifier}uint8_t *){name}{added})"

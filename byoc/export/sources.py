@@ -207,6 +207,6 @@ def _unload(interface: Interface) -> str:
 
 def _packed(interface: Interface) -> str:
     """The C function that runs the model with the ABI of a kernel."""
-    count = len(interface.ports) + 1 + bool(interface.devices)
+    count = len(interface.ports) + bool(interface.states) + 1 + bool(interface.devices)
     call = listed(f"return {interface.name}_run", [f"buffers[{n}]" for n in range(count)], ";")
     return function(interface.packed_signature, call)

@@ -14,6 +14,7 @@ from core_ir.graph import (
     IF,
     MAIN,
     ON_DEVICE,
+    UPDATE,
     WHILE,
     Constant,
     Function,
@@ -38,10 +39,14 @@ def plan_devices(module: IRModule, devices: Mapping[str, str]) -> IRModule:
         return module
     homes = {region.name: devices[str(region.target)] for region in module.regions}
     planner = _DevicePlanner(module.main, homes)
-    params = tuple(planner.define(param, HOST) for param in module.main.params)
+    main, positions = module.main, module.state_results
+    # A state is like a value that a loop carries: it lives where its next value is computed.
+    states = {p: _expected_home(main.results[n], main, homes) or HOST for p, n in positions.items()}
+    params = tuple(planner.define(param, states.get(param, HOST)) for param in main.params)
     planner.run()
-    results = planner.results([HOST] * len(module.main.results))
-    main = replace(module.main, params=params, nodes=tuple(planner.nodes), results=results)
+    ends = {positions[param]: device for param, device in states.items()}
+    results = planner.results([ends.get(n, HOST) for n in range(len(main.results))])
+    main = replace(main, params=params, nodes=tuple(planner.nodes), results=results)
     regions = {region.name: _region_on(region, homes[region.name]) for region in module.regions}
     return with_functions(module, {MAIN: main, **regions})
 
@@ -136,6 +141,10 @@ class _DevicePlanner:
         for node in self.function.nodes:
             if node.op == DEVICE_COPY:
                 self._alias(node.output, node.operands[0])
+            elif node.op == UPDATE:
+                state, *others = node.operands
+                inputs = [self._originals[state], *(self.on(value, HOST) for value in others)]
+                self._add(node, inputs, [inputs[0].device] * len(node.outputs))
             elif node.op in plans:
                 plans[node.op](node)
             else:
@@ -220,6 +229,10 @@ def _expected_home(value: Value, function: Function, homes: Mapping[str, str]) -
     node = function.producers.get(value)
     if node is None:
         return None
+    if node.op == UPDATE:  # with the first region that reads it, or else with the new rows
+        readers = (n for n in function.readers.get(node.outputs[-1], ()) if n.op == CALL)
+        home = next((homes[reader.attrs["callee"]] for reader in readers), None)
+        return home or _expected_home(node.operands[1], function, homes)
     if node.op not in (IF, WHILE):
         return homes[node.attrs["callee"]] if node.op == CALL else str(node.attrs["device"])
     position = node.outputs.index(value)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from byoc.passes.manager import PassManager
+from byoc.passes.state import update_in_place
 from byoc.placement.partition import Partitioned, partition
 from byoc.placement.plan import FORMAT_VERSION, Part, Plan, SearchOutcome
 from byoc.placement.remarks import Declined
@@ -32,9 +33,25 @@ class PartitionInput:
         """Partition by an assignment, or else greedily. Only the final placement's IR is dumped."""
         target_set = replace(self.target_set, assigned=assigned) if assigned else self.target_set
         apart = target_set.host.name if self.executor == "debug" else None
-        return partition(
-            self.module, target_set, self.pass_manager if is_final else PassManager(), apart
-        )
+
+        def place(module: IRModule, *, is_dumped: bool = is_final) -> Partitioned:
+            manager = self.pass_manager if is_dumped else PassManager()
+            return partition(module, target_set, manager, apart)
+
+        module, stateless = self.module, replace(self.module, states={})
+        if not module.states:
+            return place(module)
+        if self.executor == "aot":  # as in exported C, state is on the host and is written whole
+            placed = place(stateless)
+            return replace(placed, module=replace(placed.module, states=module.states))
+        spared = set(target_set.pins)
+        if target_set.targets:  # one that takes a Concat, but no Slice, keeps it
+            before, after = (
+                targets_in(place(each, is_dumped=False), target_set)
+                for each in (stateless, update_in_place(module, spared))
+            )
+            spared.update(name for name, target in after.items() if before.get(name) != target)
+        return place(update_in_place(module, spared))
 
     def plan(self, parts: Iterable[Part], verdict: SearchOutcome | None = None) -> Plan:
         inputs = (p for p in self.module.main.params if p.name not in self.module.defaults)

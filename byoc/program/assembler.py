@@ -23,6 +23,8 @@ from json_runtime.format.failures import Message, divided_by_zero
 from json_runtime.format.records import from_size
 from json_runtime.format.sizes import OVERFLOW
 
+EQUAL, AT_MOST = Opcode.JUMP_IF_EQUAL, Opcode.JUMP_IF_AT_MOST
+
 _LARGEST = 2**63 - 1
 _OPCODES = {"//": Opcode.DIVIDE, "min": Opcode.MINIMUM, "max": Opcode.MAXIMUM}
 _FOLDS: Mapping[Opcode, Callable[[int, int], int]] = {
@@ -59,7 +61,7 @@ class Assembler:
     """Collects the code, the first contents of the frame, and the failures. A slot is an `int`."""
 
     def __init__(self, reserved_slots: int) -> None:
-        self.frame = [0] * reserved_slots
+        self._frame = [0] * reserved_slots
         self.failures: dict[Failure, int] = {}
         self.sizes: dict[str, int] = {}
         """The slot of each symbolic size that was asked for."""
@@ -71,20 +73,24 @@ class Assembler:
         """The scope in which each slot of arithmetic is computed, or each fact established."""
         self._numbering: dict[Hashable, int] = {}
         self._literals: dict[int, int] = {}
+        self._positions: dict[int, Label] = {}
         self._open_scope()
         self.zero, self.one = self.literal(0), self.literal(1)
 
-    def code(self) -> bytes:
+    def finish(self) -> tuple[bytes, bytes]:
+        """Resolve the labels, and return the code and a new frame."""
         position = 0
         for run in self._runs:
             run.label.position, position = position, position + len(run.words)
         words = [w.position if type(w) is Label else w for run in self._runs for w in run.words]
-        return np.array(words, "<i4").tobytes()
+        for slot, label in self._positions.items():
+            self._frame[slot] = label.position
+        return np.array(words, "<i4").tobytes(), np.array(self._frame, "<i8").tobytes()
 
     def slots(self, *values: int) -> int:
         """Add consecutive slots that a new frame has these values in, and return the first."""
-        self.frame += values
-        return len(self.frame) - len(values)
+        self._frame += values
+        return len(self._frame) - len(values)
 
     def literal(self, value: int) -> int:
         if value not in self._numbering:
@@ -92,14 +98,24 @@ class Assembler:
             self._literals[slot], self._homes[slot] = value, self._scopes[0]
         return self._numbering[value]
 
+    def position_of(self, label: Label) -> int:
+        """A slot that holds a label's position in the code."""
+        self._positions[slot := self.slots(0)] = label
+        return slot
+
     def emit(self, opcode: Opcode, *operands: int | Label) -> None:
         self._runs[-1].words += (opcode, *operands)
+
+    def step(self, opcode: Opcode, a: int, b: int) -> int:
+        """Apply an arithmetic instruction here and now, to slots that need not hold sizes."""
+        self.emit(opcode, slot := self.slots(0), a, b)
+        return slot
 
     def place(self, label: Label) -> None:
         self._runs.append(_Run(label))
 
     def jump(self, label: Label) -> None:
-        self.emit(Opcode.JUMP_IF_EQUAL, self.zero, self.zero, label)
+        self.emit(EQUAL, self.zero, self.zero, label)
 
     @contextmanager
     def unless(self, *jumps: tuple[Opcode, int, int]) -> Iterator[None]:
@@ -112,7 +128,18 @@ class Assembler:
 
     def when_zero(self, slot: int) -> AbstractContextManager[None]:
         """Skip the block unless a slot, which is never negative, holds 0."""
-        return self.unless((Opcode.JUMP_IF_AT_MOST, self.one, slot))
+        return self.unless((AT_MOST, self.one, slot))
+
+    @contextmanager
+    def counting(self, count: int) -> Iterator[int]:
+        """Repeat the block, and yield the slot of its index."""
+        top, index = Label(), self.slots(0)
+        self.emit(Opcode.MOVE, index, self.zero)
+        self.place(top)
+        with self.unless((AT_MOST, count, index)):
+            yield index
+            self.emit(Opcode.ADD, index, index, self.one)
+            self.jump(top)
 
     def require(self, message: Message, *any_of: tuple[Opcode, int, int]) -> None:
         """Fail the run unless the condition of one of these jumps holds."""
@@ -196,8 +223,8 @@ class Assembler:
             left, right = self._dim(size, atom.left), self._dim(size, atom.right)
             low, high = bounds(atom.right)
             if atom.kind == "//" and low <= 0 <= high:
-                is_positive = Opcode.JUMP_IF_AT_MOST, self.one, right
-                is_negative = Opcode.JUMP_IF_AT_MOST, right, self.literal(-1)
+                is_positive = AT_MOST, self.one, right
+                is_negative = AT_MOST, right, self.literal(-1)
                 self.require(divided_by_zero(size, left), is_positive, is_negative)
             self._numbering[atom] = self.compute(_OPCODES[atom.kind], left, right)
         return self._numbering[atom]

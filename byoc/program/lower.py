@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from byoc.generated import Argument, KernelCall, NamedConstant, Param, Result, Temporary
+from byoc.passes.state import blank_shape
 from byoc.program.memory import BufferHints, bufferise
 from core_ir.builder import infer
 from core_ir.dim import Dim, bounds, proves_at_most
@@ -13,12 +16,14 @@ from core_ir.graph import (
     CALL,
     DEVICE_COPY,
     IF,
+    UPDATE,
     WHILE,
     Constant,
     Function,
     IRModule,
     Node,
     Value,
+    plain_update,
 )
 from core_ir.types import HOST, MAX_BYTES, DType, TensorType
 from json_runtime.format import program
@@ -64,23 +69,39 @@ class _Lowering:
         for param in main.params:
             default = self._module.defaults.get(param.name)
             fallback = default.name if default else None
-            spec = program.Input(*tensor_fields(param.type), param.name, fallback)
+            spec = program.Input(
+                *tensor_fields(param.type), param.name, fallback, device=param.device
+            )
             self._positions[param] = self._add(spec)
-        names = self._module.output_names or [result.name for result in main.results]
-        copied = list(self._add_outputs(names, main))
+        copied = list(self._add_outputs(main))
         instructions = [*self._instructions(main)]
-        instructions += [program.Copy((self._value(value, HOST), to)) for value, to in copied]
-        return program.Program(tuple(self._buffers), tuple(instructions))
+        instructions += [copy for value, to in copied for copy in self._copies(value, to)]
+        states = tuple(_state_pairs(self._module))
+        return program.Program(tuple(self._buffers), tuple(instructions), states=states)
 
-    def _add_outputs(self, names: Sequence[str], main: Function) -> Iterator[tuple[Value, int]]:
+    def _add_outputs(self, main: Function) -> Iterator[tuple[Value, int]]:
         """Add the outputs. Yield the results to copy, whose memory may be something else's."""
-        for name, result in zip(names, main.results, strict=True):
-            position = self._add(program.Output(*tensor_fields(result.type), name))
+        states = {position: param for param, position in self._module.state_results.items()}
+        for n, (name, result) in enumerate(
+            zip(self._module.result_names, main.results, strict=True)
+        ):
+            device = states[n].device if n in states else HOST
+            position = self._add(program.Output(*tensor_fields(result.type), name, device=device))
             producer = main.producers.get(result)
-            if producer is None or producer.op in (IF, WHILE) or result in self._positions:
+            if n in states and _update_of(states[n], result, main):
+                continue
+            if producer is None or producer.op in (IF, WHILE, UPDATE) or result in self._positions:
                 yield result, position
             else:
                 self._positions[result] = position
+
+    def _copies(self, value: Value, output: int) -> list[program.Copy]:
+        """Copy a value into an output, through the host if both are on a device."""
+        source = self._value(value, HOST)
+        if HOST in (self._buffers[source].device, self._buffers[output].device):
+            return [program.Copy((source, output))]
+        between = self._add(program.Register(*tensor_fields(value.type)))
+        return [program.Copy((source, between)), program.Copy((between, output))]
 
     def _instructions(self, function: Function) -> Iterator[program.Instruction]:
         for node in function.nodes:
@@ -89,6 +110,8 @@ class _Lowering:
             elif node.op == DEVICE_COPY:
                 source = self._value(node.operands[0], HOST)
                 yield program.Copy((source, self._value(node.output, HOST)))
+            elif node.op == UPDATE:
+                yield from self._update(node)
             elif node.op in (BIND_SIZES, IF, WHILE):
                 yield self._control(node)
             else:
@@ -110,6 +133,20 @@ class _Lowering:
         return program.Call(
             call.symbol, buffers, tuple(map(to_size, call.dims)), tuple(call.origins)
         )
+
+    def _update(self, node: Node) -> Iterator[program.Instruction]:
+        plain, axis = plain_update(node), node.attrs["axis"]
+        yield from checks_of(Function("update", (), (plain,), ()))
+        state, *operands = (self._value(value, HOST) for value in node.operands)
+        if plain.op == "Concat":
+            memory = node.outputs[1]
+            view = program.View(*tensor_fields(memory.type), state, device=memory.device)
+            self._positions[memory] = self._add(view)
+            buffers, start = (self._positions[memory], *operands), node.operands[0].shape[axis]
+            yield program.Update(buffers, axis, to_size(start), origins=node.origins)
+        else:
+            self._positions[node.output], wraps = state, node.attrs["mode"] == "circular"
+            yield program.Update((state, *operands), axis, 0, wraps, True, node.origins)
 
     def _control(self, node: Node) -> program.Control:
         condition, *others = node.operands
@@ -170,6 +207,27 @@ class _Lowering:
     def _add(self, buffer: program.Buffer) -> int:
         self._buffers.append(buffer)
         return len(self._buffers) - 1
+
+
+def _update_of(state: Value, result: Value, main: Function) -> Node | None:
+    """The node that makes a state's next value in its memory, if any."""
+    node = main.producers.get(result)
+    return node if node and node.op == UPDATE and node.operands[0] is state else None
+
+
+def _state_pairs(module: IRModule) -> Iterator[program.StatePair]:
+    main = module.main
+    for param, position in module.state_results.items():
+        blank = blank_shape(module, param)
+        shape = tuple(extent if isinstance(extent, int) else 1 for extent in blank)
+        like = tuple((axis, *each) for axis, each in enumerate(blank) if isinstance(each, tuple))
+        pair = program.StatePair(main.params.index(param), position, shape, like)
+        if update := _update_of(param, main.results[position], main):
+            pair = replace(pair, in_place=True)
+            for memory in update.outputs[1:]:
+                axis = update.attrs["axis"]
+                pair = replace(pair, axis=axis, room=str(memory.shape[axis]))
+        yield pair
 
 
 def checks_of(region: Function) -> list[Check]:

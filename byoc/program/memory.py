@@ -53,7 +53,7 @@ def bufferise(draft: Program, hints: BufferHints) -> Program:
     """Give registers memory: views, in place, or scratch. A static program also gets offsets."""
     bufferiser = _Bufferiser(draft, hints)
     instructions = bufferiser.body(Body((), draft.instructions, ())).instructions
-    program = Program(tuple(bufferiser.buffers), instructions)
+    program = replace(draft, buffers=tuple(bufferiser.buffers), instructions=instructions)
     straight = [each for each in instructions if not isinstance(each, Control | Check)]
     dims = [dim for each in straight if isinstance(each, Call) for dim in each.dims]
     dims += [size for buffer in program.buffers for size in buffer.shape]
@@ -68,7 +68,7 @@ def _with_offsets(program: Program, order: Sequence[Straight]) -> Program:
     for position, offset in layout.offsets.items():
         buffers[position] = replace(buffers[position], offset=offset)
     arenas = dict.fromkeys((HOST, *program.devices), 0) | dict(layout.arenas)
-    return Program(tuple(buffers), program.instructions, arenas)
+    return replace(program, buffers=tuple(buffers), arenas=arenas)
 
 
 class _Bufferiser:
@@ -181,7 +181,7 @@ def plan_control(program: Program) -> Program:
 
 class _ControlPlanner:
     def __init__(self, program: Program) -> None:
-        self._buffers = list(program.buffers)
+        self._buffers, self._states = list(program.buffers), program.states
 
     def instructions(self, instructions: Sequence[Instruction]) -> Iterator[Instruction]:
         for each in instructions:
@@ -201,7 +201,7 @@ class _ControlPlanner:
             elif isinstance(buffer, Register):
                 buffers[position] = _as_scratch(buffer)
         uses = [Call("", tuple(step)) for step in self._uses(instructions, set())]
-        return _with_offsets(Program(tuple(buffers), instructions), uses)
+        return _with_offsets(Program(tuple(buffers), instructions, states=self._states), uses)
 
     def _uses(self, instructions: Sequence[Instruction], seen: set[int]) -> Iterator[set[int]]:
         """The memory that each step uses, for liveness. `seen` gathers it all.

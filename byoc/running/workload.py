@@ -11,6 +11,7 @@ import numpy as np
 
 from byoc.building.build import Build
 from byoc.frontend.source import Source
+from byoc.passes.state import blank_shape
 from byoc.running.inputs import Inputs, arrays_of, seeded_arrays
 from byoc.support import arguments
 from core_ir.dim import Symbol, as_symbol, evaluate, symbols
@@ -56,6 +57,7 @@ class Workload:
 
     @classmethod
     def with_inputs(cls, module: IRModule, inputs: Mapping[str, Any]) -> Workload:
+        inputs = _with_blank_state(module, inputs)
         defaults = {name: default.data for name, default in module.defaults.items()}
         arrays = InputBinder(_input_specs(module), defaults)(inputs)
         feeds = {param.name: x for param, x in zip(module.main.params, arrays, strict=True)}
@@ -77,6 +79,23 @@ def sizes_of(module: IRModule, feeds: Mapping[str, Array]) -> dict[Symbol, int]:
     return sizes_of_inputs(_input_specs(module), [feeds[p.name].shape for p in module.main.params])
 
 
+def _with_blank_state(module: IRModule, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Add seeded values for the states that are left out, in the shapes that they start with."""
+    given = dict(_shapes_of(inputs))
+    shapes = [(*given.get(param.name, ()), *[1] * param.rank) for param in module.main.params]
+
+    def blank(state: Value) -> TensorType:
+        extents = blank_shape(module, state)
+        return TensorType(
+            state.dtype, tuple(n if isinstance(n, int) else shapes[n[0]][n[1]] for n in extents)
+        )
+
+    missing = {
+        state.name: blank(state) for state in module.state_results if state.name not in inputs
+    }
+    return {**seeded_arrays(missing), **inputs}
+
+
 def _shapes_of(inputs: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
     for name, array in inputs.items():
         with suppress(ValueError):  # a ragged list, which is refused by name later
@@ -91,7 +110,8 @@ def _input_specs(module: IRModule) -> list[Input]:
 
 
 def _seeded_inputs(module: IRModule, seed: int) -> dict[str, Array]:
-    params = [param for param in module.main.params if param.name not in module.defaults]
+    unfed = {*module.defaults, *module.states}
+    params = [param for param in module.main.params if param.name not in unfed]
     sizes = dict.fromkeys(symbols(*(dim for p in params for dim in p.shape)), _OPEN_LENGTH)
     sizes |= {size: _OPEN_BATCH for p in params if p.shape[1:] and (size := as_symbol(p.shape[0]))}
     types = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from byoc.building.generation import by_target, checked_codegen
@@ -40,6 +40,7 @@ _HOW_TO_GIVE_INPUTS = "byoc.Search(inputs=...) or --strategy search:inputs=FILE.
 
 def find_plan(model: PartitionInput, search: Search) -> SearchResult:
     """Time candidate placements of a model, and return the plan of the fastest."""
+    model = replace(model, module=replace(model.module, states={}))  # it times the plain graph
     start, target_set, module = time.monotonic(), model.target_set, model.module
     greedy = model.place(None)  # raises what any build would
     feeds, sizes = _timing_inputs(module, search.inputs)

@@ -1,6 +1,7 @@
 """From text to a module.
 
-module     = {constant | "baked" @name,+ | "outputs" name,+ | "func" function}
+module     = {constant | "baked" @name,+ | "outputs" name,+ | "state" name "=" name
+             | "func" function}
 constant   = "const" @name ":" type "=" (literal | "base64" string)
 function   = name "(" (definition ["=" operand]),* ")" ["on" name] "{" {node} "return" operand,* "}"
 node       = [definition,+ "="] name "(" (operand | "_" | name "=" literal),* ")" ["on" name]
@@ -160,6 +161,7 @@ class _Parser(Scanner):
     def module(self) -> IRModule:
         baked: list[str] = []
         output_names: list[str] = []
+        states: dict[str, str] = {}
         while not self.is_done:
             start = self.position
             if self.accept("const"):
@@ -170,9 +172,14 @@ class _Parser(Scanner):
                 baked += self.several(self._constant_name)
             elif self.accept("outputs"):
                 output_names += self.several(self.name)
+            elif self.accept("state"):
+                name = self.name()
+                self.expect("=")
+                states[name] = self.name()
             else:
-                raise self.unexpected("'const', 'func', 'baked' or 'outputs'")
-        return IRModule(self._functions, tuple(output_names), self._defaults, frozenset(baked))
+                raise self.unexpected("'const', 'func', 'baked', 'outputs' or 'state'")
+        names = tuple(output_names)
+        return IRModule(self._functions, names, self._defaults, frozenset(baked), states)
 
     def _declare(self, table: dict[str, Any], item: Constant | Function, start: int) -> None:
         if table.setdefault(item.name, item) is not item:

@@ -26,6 +26,7 @@ def to_text(module: IRModule, *, elide_constants: bool = False) -> str:
         header.append(f"baked {', '.join(f'@{name_text(n)}' for n in sorted(module.baked))}")
     if module.output_names:
         header.append(f"outputs {', '.join(map(name_text, module.output_names))}")
+    header += [f"state {name_text(a)} = {name_text(b)}" for a, b in module.states.items()]
     functions = [
         _FunctionPrinter(module.defaults if f.name == MAIN else {}).lines("func", f)
         for f in module.functions.values()

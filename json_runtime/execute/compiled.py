@@ -16,6 +16,7 @@ from core_ir.errors import InputError, RunError
 from core_ir.types import HOST, Array, DType
 from json_runtime.device import DeviceTensor, Memory, pointer_to
 from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.state import StateTensor
 from json_runtime.format.executable import CALLEE_SLOTS, Executable, Service, Slot
 from json_runtime.format.failures import text_of
 from json_runtime.format.program import Call, Constant, Copy, Open, Program, Scratch, walk
@@ -84,31 +85,60 @@ class CompiledExecutor:
             for spec, port in zip(program.inputs, layout.inputs, strict=True)
         ]
         self._fixed_shapes = [
-            cast(tuple[int, ...], spec.shape) if spec.type.is_static else None
-            for spec in program.outputs
+            (index, cast(tuple[int, ...], spec.shape) if spec.type.is_static else None)
+            for index, spec in enumerate(program.outputs)
+            if index not in program.updated
         ]
+        self._growing = [
+            (n, layout.inputs[pair.input] + 1 + pair.axis, pair.axis, layout.rooms[n])
+            for n, pair in enumerate(program.states)
+            if pair.axis is not None
+        ]
+        """Each state that grows, with its length's slot, its axis, and its room's slot."""
+        self._updated = program.updated
         self._callbacks: list[object] = []
         """Empty if they have to be made, since one that has failed cannot be called again."""
 
-    def run(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]:
+    def run(
+        self, inputs: Sequence[Memory], outputs: Outputs, states: Sequence[StateTensor] = ()
+    ) -> list[Any]:
+        frame, slots = self._frame, self._frame.slots
+        try:
+            results = frame.start(inputs, outputs, states)
+            for (write, offset), x in zip(self._input_ports, inputs):  # noqa: B905 - strict is slower
+                write(slots, offset, pointer_to(x), *x.shape)
+            for n, length, axis, room in self._growing:
+                slots[room], slots[length] = slots[length], states[n].shape[axis]
+            for index, shape in self._fixed_shapes:
+                frame.give_output(index, shape)
+            self._call_machine()
+            for index in self._updated:
+                results[index] = frame.output_shape(index)
+            return results
+        finally:
+            frame.finish()
+
+    def checkpoint(self) -> None:
+        if undo := self._compiled.layout.undo:
+            self._frame.slots[undo] = self._frame.slots[Slot.ENTRY] = 0
+
+    def roll_back(self) -> None:
+        if (undo := self._compiled.layout.undo) and self._frame.slots[undo]:
+            self._frame.slots[Slot.ENTRY] = self._frame.slots[undo]
+            self._call_machine()
+
+    def _call_machine(self) -> None:
         frame, slots = self._frame, self._frame.slots
         if not self._callbacks:
             self._make_callbacks()
         try:
-            results = frame.start(inputs, outputs)
-            for (write, offset), x in zip(self._input_ports, inputs):  # noqa: B905 - strict is slower
-                write(slots, offset, pointer_to(x), *x.shape)
-            for index, shape in enumerate(self._fixed_shapes):
-                frame.give_output(index, shape)
             self._compiled.machine(self._buffers, None, None)
             if slots[_FAILURE] or slots[_STATUS]:
                 raise self._failure()
-            return results
         except BaseException:
             self._callbacks = []
+            frame.errors.clear()
             raise
-        finally:
-            frame.finish()
 
     def _make_callbacks(self) -> None:
         frame, callbacks = self._frame, []
@@ -172,21 +202,23 @@ class _Frame:
         self._started = 0.0
         self._inputs: Sequence[Memory] = ()
         self._outputs = _NO_OUTPUTS
+        self._states: Sequence[StateTensor] = ()
         self._results: list[Any] = []
         for device, name in enumerate((HOST, *program.devices)):
             if nbytes := program.arenas.get(name):
                 self._grow(device, self._layout.cells[device][0], nbytes, 0)
 
-    def start(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]:
+    def start(
+        self, inputs: Sequence[Memory], outputs: Outputs, states: Sequence[StateTensor]
+    ) -> list[Any]:
         """Begin a run, and return the list that will hold its outputs."""
         self._inputs, self._outputs, self._started = inputs, outputs, perf_counter()
-        self._results = [None] * len(self._ranks)
+        self._states, self._results = states, [None] * len(self._ranks)
         return self._results
 
     def finish(self) -> None:
-        self._inputs, self._outputs, self._results = (), _NO_OUTPUTS, []
+        self._inputs, self._outputs, self._states, self._results = (), _NO_OUTPUTS, (), []
         self._polls.clear()
-        self.errors.clear()
 
     def give_output(self, index: int, shape: tuple[int, ...] | None) -> None:
         """Put an output's address in its port, or 0 if its shape is not known yet."""
@@ -197,6 +229,10 @@ class _Frame:
                 index, shape, self._dtypes[index]
             )
             self.slots[self._layout.outputs[index]] = pointer_to(memory)
+
+    def output_shape(self, index: int) -> tuple[int, ...]:
+        extents = self._layout.outputs[index] + 1
+        return tuple(self.slots[extents : extents + self._ranks[index]])
 
     def call(self) -> None:
         """Call the Python kernel that the machine asks for."""
@@ -213,8 +249,9 @@ class _Frame:
         first = arguments[0]
         match service:
             case Service.OUTPUT:
-                extents = self._layout.outputs[first] + 1
-                self.give_output(first, tuple(self.slots[extents : extents + self._ranks[first]]))
+                self.give_output(first, self.output_shape(first))
+            case Service.MAKE_ROOM:
+                self._make_room(*arguments[:2])
             case Service.POLL:
                 self._poll(first)
             case Service.GROW:
@@ -239,6 +276,12 @@ class _Frame:
             device.upload(_bytes_on_device(target, nbytes), self._array(source, (nbytes,)))
         else:
             device.download(self._array(target, (nbytes,)), _bytes_on_device(source, nbytes))
+
+    def _make_room(self, state: int, room: int) -> None:
+        tensor, port = self._states[state], self._layout.inputs[self._program.states[state].input]
+        tensor.make_room(room)
+        self._inputs = [*self._inputs, tensor.memory]
+        self.slots[port], self.slots[self._layout.rooms[state]] = pointer_to(tensor.memory), room
 
     def _poll(self, slot: int) -> None:
         """Take a Ctrl-C, and judge by a loop's pace how many trips may pass until the next look."""

@@ -5,6 +5,7 @@ Link gives it a program with no scratch and no views, so every tensor is a regis
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from core_ir.types import Array, Origin, TensorType
 from json_runtime.device import DeviceTensor, Memory
 from json_runtime.execute.interpreter import Observer, ProgramInterpreter
 from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.state import StateTensor
 from json_runtime.execute.steps import Step
 from json_runtime.format.program import (
     Call,
@@ -52,24 +54,37 @@ class Trace:
     """In the order in which they were made."""
 
 
-class DebugExecutor:
+class DebugExecutor(ProgramInterpreter):
     def __init__(self, program: Program, kernels: Kernels, constants: Mapping[str, Array]) -> None:
-        self._program, self._devices, self._recorder = program, kernels.devices, _Recorder(kernels)
-        self._interpreter = ProgramInterpreter(program, kernels, constants, self._recorder)
+        self._devices, self._recorder = kernels.devices, _Recorder(kernels)
+        super().__init__(program, kernels, constants, self._recorder)
 
-    def run(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]:
-        return self._interpreter.run(inputs, _Poisoned(outputs))
+    def run(
+        self, inputs: Sequence[Memory], outputs: Outputs, states: Sequence[StateTensor] = ()
+    ) -> list[Any]:
+        results = super().run(inputs, _Poisoned(outputs), states)
+        if (trace := self._recorder.trace) is not None:
+            program = self._program
+            ends = [
+                *zip(program.positions(Input), inputs, strict=True),
+                *self._recorder.tensors.items(),
+            ]
+            ends += zip(program.positions(Output), results, strict=True)
+            hidden = {
+                program.positions(Input)[pair.input] for pair in program.states if pair.in_place
+            }
+            hidden |= {program.positions(Output)[index] for index in program.updated}
+            trace.tensors.update(self._named({i: x for i, x in ends if i not in hidden}))
+        return results
 
-    def trace(self, inputs: list[Array]) -> Trace:
-        recorder = self._recorder
+    @contextmanager
+    def tracing(self, trace: Trace) -> Iterator[None]:
+        """Have the run in this block fill in the tensors and calls of `trace`."""
         try:
-            recorder.is_on = True
-            recorder.tensors.update(zip(self._program.positions(Input), inputs, strict=True))
-            outputs = self.run(inputs, Outputs())
-            recorder.tensors.update(zip(self._program.positions(Output), outputs, strict=True))
-            return Trace(outputs, dict(self._named(recorder.tensors)), recorder.calls)
+            self._recorder.trace = trace
+            yield
         finally:
-            recorder.is_on, recorder.tensors, recorder.calls = False, {}, []
+            self._recorder.trace, self._recorder.tensors = None, {}
 
     def _named(self, tensors: Mapping[int, Memory]) -> Iterator[tuple[str, Array]]:
         """Copy out the tensors by name, each once, though it may be on several devices."""
@@ -98,10 +113,9 @@ class _Poisoned(Outputs):
 class _Recorder(Observer):
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self.is_on = False
+        self.trace: Trace | None = None
         self.tensors: dict[int, Memory] = {}
         """By position. They are read when the run is over, as a later call may still write one."""
-        self.calls: list[TimedCall] = []
 
     def parts(self, instructions: Sequence[Instruction]) -> Iterable[list[Straight] | Control]:
         """Split into single instructions. A device's region stays whole, to be allocated first."""
@@ -125,7 +139,7 @@ class _Recorder(Observer):
         return view(memory, type_)
 
     def defined(self, position: int, memory: Memory) -> None:
-        if self.is_on:
+        if self.trace:
             self.tensors[position] = memory
 
     def step(self, instruction: Straight, step: Step, sizes: Sizes) -> Step:
@@ -137,10 +151,10 @@ class _Recorder(Observer):
         def timed(registers: Registers) -> None:
             start = time.perf_counter()
             step(registers)
-            if self.is_on:
+            if self.trace:
                 if device:
                     device.synchronise()
                 seconds = time.perf_counter() - start
-                self.calls.append(TimedCall(call.symbol, call.origins, where, seconds))
+                self.trace.calls.append(TimedCall(call.symbol, call.origins, where, seconds))
 
         return timed

@@ -39,7 +39,7 @@ class InputBinder:
             if not (
                 type(x) is np.ndarray and x.dtype is dtype and x.shape == shape and x.flags.carray
             ):
-                x = _conformed(x, self._types[name], InputError, f"the input {name!r}")
+                x = conformed(x, self._types[name], InputError, f"the input {name!r}")
                 self._accepted[name] = x.shape
             arrays.append(x)
         return arrays
@@ -53,7 +53,7 @@ class InputBinder:
             if name not in feeds and name not in self._defaults
         ]
         faults += [
-            f"the model has no input {name!r}{_suggestion(name, self._types)}"
+            f"the model has no input {name!r}{suggestion(name, self._types)}"
             for name in feeds
             if name not in self._types
         ]
@@ -77,14 +77,14 @@ def checked_replacements(artifact: Artifact, constants: Mapping[str, Any]) -> di
                 " made it: build the model again with the new weights"
             )
         if name not in types:
-            raise OptionError(f"the model has no constant {name!r}{_suggestion(name, types)}")
+            raise OptionError(f"the model has no constant {name!r}{suggestion(name, types)}")
     return {
-        name: _conformed(value, types[name], OptionError, f"the constant {name!r}")
+        name: conformed(value, types[name], OptionError, f"the constant {name!r}")
         for name, value in constants.items()
     }
 
 
-def _conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str) -> Array:
+def conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str) -> Array:
     """`value` as a dense array of `type_`. Plain numbers are converted, and arrays never are."""
     dtype = type_.dtype.numpy
     try:
@@ -123,5 +123,5 @@ def _from_plain(value: Any, dtype: np.dtype[Any]) -> Array:
     return converted
 
 
-def _suggestion(name: object, known: Collection[str]) -> str:
+def suggestion(name: object, known: Collection[str]) -> str:
     return f". {hint}" if (hint := did_you_mean(nearest(name, known))) else ""

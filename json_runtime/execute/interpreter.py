@@ -18,6 +18,7 @@ from core_ir.errors import InputError, RunError
 from core_ir.types import Array, TensorType
 from json_runtime.device import Memory
 from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.state import StateTensor
 from json_runtime.execute.steps import Step, StepMaker
 from json_runtime.format import failures
 from json_runtime.format.program import (
@@ -75,21 +76,48 @@ class ProgramInterpreter:
         constants: Mapping[str, Array],
         observer: Observer | None = None,
     ) -> None:
-        self._inputs, self._run = program.inputs, _Run()
+        self._program, self._inputs, self._run = program, program.inputs, _Run()
         self._last: tuple[list[tuple[int, ...]], Sizes] | None = None
         translator = _Translator(program, kernels, constants, observer or Observer(), self._run)
-        self._main = translator.main()
+        self._main, self._undo = translator.main(), translator.workspace.undo
 
-    def run(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]:
-        shapes = [x.shape for x in inputs]
+    def run(
+        self, inputs: Sequence[Memory], outputs: Outputs, states: Sequence[StateTensor] = ()
+    ) -> list[Any]:
+        shapes, memories = [x.shape for x in inputs], list(inputs)
+        for pair, tensor in zip(self._program.states, states, strict=True):
+            shapes[pair.input] = tensor.shape
         if self._last is None or shapes != self._last[0]:
             self._last = shapes, sizes_of_inputs(self._inputs, shapes)
+        sizes = self._last[1].copy()
+        if states:
+            self._make_rooms(states, sizes)
+            for pair, tensor in zip(self._program.states, states, strict=True):
+                memories[pair.input] = tensor.memory
         try:
             self._run.outputs = outputs
-            return self._main(inputs, self._last[1].copy())
+            return self._main(memories, sizes)
         finally:
             self._run.outputs = Outputs()
             self._run.registers.clear()
+
+    def checkpoint(self) -> None:
+        self._undo.clear()
+
+    def roll_back(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _make_rooms(self, states: Sequence[StateTensor], sizes: Sizes) -> None:
+        """Give the states that share a room enough of it for this run. It doubles when it grows."""
+        resolver, outputs = SizeResolver(sizes, InputError), self._program.outputs
+        for name, group in self._program.states_by_room.items():
+            (symbol,), first = symbols_in([name]), self._program.states[group[0]]
+            length = resolver.value(outputs[first.output].shape[first.axis or 0])
+            room = max(states[n].room for n in group)
+            sizes[symbol] = room = room if length <= room else min(2 * length, MAX_SIZE)
+            for tensor in (states[n] for n in group if states[n].room != room):
+                tensor.make_room(room)
 
 
 class _Run:
@@ -112,12 +140,13 @@ class _Translator:
         run: _Run,
     ) -> None:
         self._program, self._kernels, self._observer, self._run = program, kernels, observer, run
-        self._workspace = Workspace(program, kernels.devices, constants)
+        self.workspace = Workspace(program, kernels.devices, constants)
         self._input_symbols = {*symbols_in(size for spec in program.inputs for size in spec.shape)}
+        self._input_symbols.update(symbols_in(program.states_by_room))
         self._outputs = {position: n for n, position in enumerate(program.positions(Output))}
         self._stored = stored_layout(program)
         if program.is_static:
-            self._workspace.reserve(self._stored)
+            self.workspace.reserve(self._stored)
 
     def main(self) -> _Runner:
         inputs, outputs = tuple(self._program.positions(Input)), tuple(self._outputs)
@@ -156,7 +185,7 @@ class _Translator:
     def _unheld(self, position: int, sizes: Sizes) -> Any:
         """Get a buffer that no register holds: one with a fixed place, or an empty tensor."""
         if self._program.is_static or isinstance(self._program.buffers[position], Constant):
-            bound = self._workspace.bind(position, self._stored, SizeResolver({}))
+            bound = self.workspace.bind(position, self._stored, SizeResolver({}))
             return bound.find(self._run.registers) if isinstance(bound, Passed) else bound
         return self._allocator(position, SizeResolver(sizes))()
 
@@ -184,10 +213,10 @@ class _Translator:
         def run(registers: Registers, sizes: Sizes) -> None:
             nonlocal bound_to, steps
             values = [sizes[symbol] for symbol in symbols]
-            if bound_to != [self._workspace.moves, *values]:
+            if bound_to != [self.workspace.moves, *values]:
                 resolver = SizeResolver(sizes, refusal)
                 steps = self._bind(basic_block, fresh, planner, resolver, sizes.copy())
-                bound_to = [self._workspace.moves, *values]
+                bound_to = [self.workspace.moves, *values]
             for step in steps:
                 step(registers)
 
@@ -206,19 +235,21 @@ class _Translator:
             if isinstance(instruction, Check):
                 resolver.check(instruction)
         layout = self._stored if self._program.is_static else planner.place(resolver)
-        self._workspace.reserve(layout)
-        maker = StepMaker(self._program, self._kernels, self._workspace, layout, resolver)
+        self.workspace.reserve(layout)
+        maker = StepMaker(self._program, self._kernels, self.workspace, layout, resolver)
         allocations = [partial(self._allocate, i, self._allocator(i, resolver)) for i in fresh]
         actions = (each for each in basic_block if not isinstance(each, Check))
         return [*allocations, *(self._observer.step(a, maker.step(a), sizes) for a in actions)]
 
-    def _allocator(self, position: int, sizes: SizeResolver) -> Callable[[], Memory]:
+    def _allocator(self, position: int, sizes: SizeResolver) -> Callable[[], Any]:
         buffer, run = self._program.buffers[position], self._run
         type_ = sizes.type(buffer)
         if (index := self._outputs.get(position)) is not None:
             shape = tuple(map(sizes.value, buffer.shape))
+            if index in self._program.updated:
+                return lambda: shape
             return lambda: run.outputs.allocate(index, shape, buffer.dtype.numpy)
-        usual = self._workspace.allocator(buffer.device, type_)
+        usual = self.workspace.allocator(buffer.device, type_)
         return partial(self._observer.allocate, buffer.device, type_, usual)
 
     def _allocate(self, position: int, allocator: Callable[[], Memory], _: Registers) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Integral
 from typing import Any, Protocol, Self, TypeVar, cast
@@ -19,6 +19,7 @@ from json_runtime.execute.debug import DebugExecutor, Trace
 from json_runtime.execute.inputs import InputBinder, checked_replacements
 from json_runtime.execute.interpreter import ProgramInterpreter
 from json_runtime.execute.outputs import GivenOutputs, Outputs
+from json_runtime.execute.state import State, StateLayout, StateTensor, Transition
 from json_runtime.format.artifact import Artifact, read_artifact
 from json_runtime.plugin.devices import LoadedDevice, run_activated, start_devices
 from json_runtime.plugin.kernels import Kernels
@@ -30,7 +31,16 @@ T = TypeVar("T")
 class Executor(Protocol):
     """A workspace and a way to run a Program on it. It serves one run at a time."""
 
-    def run(self, inputs: Sequence[Memory], outputs: Outputs) -> list[Any]: ...
+    def run(
+        self, inputs: Sequence[Memory], outputs: Outputs, states: Sequence[StateTensor] = ()
+    ) -> list[Any]:
+        """Give the memory of each output, or only the shape of one that is made in place."""
+
+    def checkpoint(self) -> None:
+        """Let what runs have overwritten of their state stand."""
+
+    def roll_back(self) -> None:
+        """Put back what the run since the checkpoint has overwritten of its state."""
 
 
 EXECUTORS = ("graph", "vm", "aot", "debug")
@@ -71,15 +81,16 @@ class Model:
     """A model that is ready to run, from any number of threads. `load` makes one.
 
     `inputs` and `outputs` list its tensors, each with a `name` and a `type`. An input whose
-    `default` is not None may be left out.
+    `default` is not None may be left out. `states` lists the inputs that are state, which are in
+    neither.
     """
 
     def __init__(
         self, artifact: Artifact, constants: dict[str, Array], threads: int, device_options: object
     ) -> None:
         program = artifact.program
-        self.inputs, self.outputs, self.threads = program.inputs, program.outputs, threads
-        self._executor = artifact.executor
+        self.inputs, self.outputs = program.fed_inputs, program.returned_outputs
+        self.threads, self._executor = threads, artifact.executor
         self._bind_inputs = InputBinder(self.inputs, constants)
         with ExitStack() as cleanup:
             cleanup.callback(constants.clear)  # last of all: runtimes keep bare pointers to them
@@ -87,30 +98,71 @@ class Model:
             kernels = Kernels(artifact, constants, devices, threads, cleanup)
             self._executors = _ExecutorPool(_executor_maker(artifact, kernels, constants), devices)
             cleanup.callback(self._executors.close)
+            self._devices = devices
+            self._layout = StateLayout(program, devices, self._executors.turn)
+            self.states = self._layout.specs
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
+    def new_state(self, arrays: Mapping[str, Any] | None = None) -> State:
+        """Make a state of copies of these arrays. Any left out start empty, or as zeros."""
+        return State(self._layout, {} if arrays is None else arrays)
+
     def run(
-        self, feeds: Mapping[str, Any], *, out: Sequence[Array | None] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        state: State | None = None,
+        out: Sequence[Array | None] | None = None,
     ) -> list[Array]:
         """Compute the outputs, in the graph's order. They are the caller's to keep and change.
 
-        `out` has an array to write each output into, or None for one that is to be new.
+        `state` is advanced by a run that succeeds. `out` has an array to write each output into, or
+        None for one that is to be new.
         """
         inputs = self._bind_inputs(feeds)
         outputs = (
             _NEW_ARRAYS if out is None else GivenOutputs(out, self.outputs, inputs, self.inputs)
         )
-        return self._executors.run(lambda executor: executor.run(inputs, outputs))
+        if state is None and not self.states:
+            return self._executors.run(self._run, inputs, outputs)
+        with (transition := Transition(self._layout, state, outputs)).lock:
+            return self._executors.run(self._advance, inputs, transition)
 
-    def trace(self, feeds: Mapping[str, Any]) -> Trace:
+    def trace(self, feeds: Mapping[str, Any], *, state: State | None = None) -> Trace:
         """Run, and keep every tensor and the time of every call. It needs the debug executor."""
         if self._executor != "debug":
             raise OptionError(
                 f"a model built for the {self._executor} executor cannot be traced:"
                 " build it with executor='debug'"
             )
-        inputs = self._bind_inputs(feeds)
-        return self._executors.run(lambda executor: cast(DebugExecutor, executor).trace(inputs))
+        inputs, trace = self._bind_inputs(feeds), Trace([], {}, [])
+        state = self.new_state() if state is None and not self.states else state
+
+        def traced(executor: Executor) -> None:
+            with cast(DebugExecutor, executor).tracing(trace):
+                trace.outputs.extend(self._advance(executor, inputs, transition))
+
+        with (transition := Transition(self._layout, state, _NEW_ARRAYS)).lock:
+            self._executors.run(traced)
+        return trace
+
+    def _run(self, executor: Executor, *arguments: Any) -> list[Any]:
+        if self._devices:
+            return run_activated(self._devices, partial(executor.run, *arguments))
+        return executor.run(*arguments)
+
+    def _advance(
+        self, executor: Executor, given: Sequence[Array], transition: Transition
+    ) -> list[Array]:
+        """Run with a state. Whatever fails, a device's last hook too, leaves that as it was."""
+        inputs = transition.begin(given)
+        executor.checkpoint()
+        try:
+            return transition.commit(self._run(executor, inputs, transition, transition.tensors))
+        except BaseException:
+            if not transition.is_committed:
+                executor.roll_back()
+            raise
 
     def close(self) -> None:
         """Wait for the runs in progress, then release the runtimes, threads and memory."""
@@ -159,7 +211,8 @@ class _ExecutorPool:
         self._slots: list[_Slot] = []
         self._free = [self._new_slot()]
 
-    def run(self, job: Callable[[Executor], T]) -> T:
+    def run(self, job: Callable[..., T], *arguments: object) -> T:
+        """Call `job(executor, *arguments)`, with an executor that nothing else uses meanwhile."""
         try:
             slot = self._free.pop()
         except IndexError:
@@ -168,11 +221,17 @@ class _ExecutorPool:
             with slot.lock:
                 if slot.executor is None:
                     raise RunError("the model is closed")
-                if self._devices:
-                    return run_activated(self._devices, partial(job, slot.executor))
-                return job(slot.executor)
+                return job(slot.executor, *arguments)
         finally:
             self._free.append(slot)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Take a turn with the devices, between runs."""
+        with self._slots[0].lock:
+            if self._slots[0].executor is None:
+                raise RunError("the model is closed")
+            yield
 
     def close(self) -> None:
         # Waiting on locks, and not for slots to come back, is what survives a Ctrl-C in `run`.

@@ -1,13 +1,19 @@
 """Binding an instruction to its sizes and memory, as a step of the interpreter."""
 
 import ctypes
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias, cast
 
-from core_ir.types import HOST
-from json_runtime.device import pointer_to
-from json_runtime.format.program import Call, Close, Copy, Open, Program
+import numpy as np
+
+from core_ir.errors import RunError
+from core_ir.types import HOST, Array, DType, TensorType
+from json_runtime.device import Memory, pointer_to, viewed
+from json_runtime.format.failures import text_of, update_does_not_fit
+from json_runtime.format.program import Call, Close, Copy, Open, Program, Update
 from json_runtime.format.sizes import SizeResolver
 from json_runtime.memory.planner import ArenaLayout
 from json_runtime.memory.workspace import Binding, Passed, Registers, Workspace
@@ -31,7 +37,7 @@ class StepMaker:
         self._program, self._kernels, self._sizes = program, kernels, sizes
         self._workspace, self._layout = workspace, layout
 
-    def step(self, instruction: Call | Copy | Open | Close) -> Step:
+    def step(self, instruction: Call | Copy | Update | Open | Close) -> Step:
         if isinstance(instruction, Open | Close):
             device = self._kernels.devices[instruction.device]
             if isinstance(instruction, Open):
@@ -44,6 +50,9 @@ class StepMaker:
         if isinstance(instruction, Copy):
             copy = self._copier(*(self._program.buffers[i].device for i in instruction.buffers))
             return lambda registers: copy(*_found(bindings[::-1], registers))
+        if isinstance(instruction, Update):
+            start = self._sizes.value(instruction.start)
+            return lambda registers: self._update(instruction, start, *_found(bindings, registers))
         loaded = self._kernels.by_symbol[instruction.symbol]
         dims = tuple(map(self._sizes.value, instruction.dims))
         if isinstance(loaded.kernel, NativeKernel):
@@ -57,6 +66,19 @@ class StepMaker:
         if target != HOST:
             return self._kernels.devices[target].upload
         return _assign if source == HOST else self._kernels.devices[source].download
+
+    def _update(
+        self, update: Update, start: int, state: Memory, rows: Array, starts: Array | None = None
+    ) -> None:
+        device, flat = self._program.buffers[update.buffers[0]].device, rows.reshape(-1)
+        read, write = self._copier(device, HOST), self._copier(HOST, device)
+        for in_state, in_rows, count in pieces_of(update, state.shape, rows.shape, start, starts):
+            type_ = TensorType(DType.of(rows.dtype), (count,))
+            piece = viewed(state, type_, in_state * rows.itemsize)
+            if update.overwrites:
+                read(old := np.empty(count, rows.dtype), piece)
+                self._workspace.undo.append(partial(write, piece, old))
+            write(piece, flat[in_rows : in_rows + count])
 
     def _native_call(
         self, call: Call, loaded: LoadedKernel, bindings: Sequence[Binding], dims: Sequence[int]
@@ -77,6 +99,32 @@ class StepMaker:
                 raise loaded.failure(call, status)
 
         return step
+
+
+def pieces_of(
+    update: Update, state: Sequence[int], rows: Sequence[int], start: int, starts: Array | None
+) -> Iterator[tuple[int, int, int]]:
+    """Divide an update into contiguous pieces, given the shapes of the state and of the rows.
+
+    Each is its first element in the state and in the rows, and how many it has.
+    """
+    axis = update.axis
+    runs, row, size, length = (
+        math.prod(rows[:axis]),
+        math.prod(rows[axis + 1 :]),
+        state[axis],
+        rows[axis],
+    )
+    for run in range(runs if row and length else 0):
+        first = start if starts is None else int(starts[run // (runs // rows[0])])
+        if update.wraps:
+            first %= size
+        elif not 0 <= first <= size - length:
+            raise RunError(text_of(update_does_not_fit(update)))
+        before_end = min(length, size - first)
+        yield (run * size + first) * row, run * length * row, before_end * row
+        if before_end < length:
+            yield run * size * row, (run * length + before_end) * row, (length - before_end) * row
 
 
 def _assign(target: Any, source: Any) -> None:

@@ -4,7 +4,7 @@ The interpreter makes the calls one by one, and synchronises a device after each
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from json_runtime.execute.inputs import InputBinder
 from json_runtime.execute.interpreter import Observer, ProgramInterpreter
 from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.state import State, StateLayout, Transition
 from json_runtime.execute.steps import Step
 from json_runtime.format.artifact import Artifact
-from json_runtime.format.program import Call, Copy, Program, Straight, walk
+from json_runtime.format.program import Call, Copy, Program, Straight, Update, walk
 from json_runtime.format.sizes import Sizes
 from json_runtime.memory.workspace import Registers
 from json_runtime.plugin.devices import LoadedDevice, run_activated, start_devices
@@ -41,18 +42,26 @@ class TimedStep(NamedTuple):
 def timed(
     artifact: Artifact, threads: int, device_options: Mapping[str, Any]
 ) -> Iterator[Callable[[Mapping[str, Any]], list[TimedStep]]]:
-    """Load an artifact. Yields a function that runs it, and returns its steps in order."""
-    constants = artifact.constants.bind({})
-    bind_inputs = InputBinder(artifact.program.inputs, constants)
+    """Load an artifact. Yields a function that runs it, and returns its steps in order.
+
+    That takes any state among the feeds.
+    """
+    program, constants = artifact.program, artifact.constants.bind({})
+    bind_inputs = InputBinder(program.inputs, constants)
     with ExitStack() as cleanup:
         devices = start_devices(artifact, device_options, constants, cleanup)
         kernels = Kernels(artifact, constants, devices, threads, cleanup)
-        timer = _Timer(artifact.program, kernels)
-        executor = ProgramInterpreter(artifact.program, kernels, constants, timer)
+        timer, layout = _Timer(program, kernels), StateLayout(program, devices, nullcontext)
+        executor = ProgramInterpreter(program, kernels, constants, timer)
 
         def run(feeds: Mapping[str, Any]) -> list[TimedStep]:
             timer.spans.clear()
-            job = partial(executor.run, bind_inputs(feeds), Outputs())
+            named = dict(
+                zip((spec.name for spec in program.inputs), bind_inputs(feeds), strict=True)
+            )
+            state = State(layout, {name: named.pop(name) for name in layout.indices})
+            inputs = (transition := Transition(layout, state, Outputs())).begin([*named.values()])
+            job = partial(executor.run, inputs, transition, transition.tensors)
             _activated(list(devices.values()), job, timer.spans)
             return timer.spans.copy()
 
@@ -102,6 +111,8 @@ class _Timer(Observer):
                 where = self._kernels.by_symbol[instruction.symbol].module.device
             case Copy():
                 where = self._program.buffers[instruction.buffers[1]].device
+            case Update():
+                where = self._program.buffers[instruction.buffers[0]].device
             case _:
                 return None
         return self._kernels.devices.get(where)

@@ -31,7 +31,7 @@ class Slot(IntEnum):
     """The slots at the start of every frame."""
 
     ENTRY = 0
-    """Where in `code` to start: 0 for a run, or `FrameLayout.undo`. The machine resets it to 0."""
+    """Where in `code` to start: 0, but for `FrameLayout.undo`. The machine resets it to 0."""
     FAILURE = 1
     """One more than the index in `FrameLayout.failures` of the check that failed."""
     STATUS = 2
@@ -57,7 +57,8 @@ class Service(IntEnum):
     `kept` bytes of the old. After a failure the slots have the old memory, or 0 and 0."""
     OUTPUT = 1
     """(output): put an address in its port, which has its extents. It is not asked for where the
-    port has one already, so the caller sets each to 0 before a run unless it knows the shape."""
+    port has one already, so the caller sets each to 0 before a run unless it knows the shape.
+    Nor is it for a state that is updated in place, whose port gets only its extents."""
     UPLOAD = 2
     """(device, target, source, nbytes), never for 0 bytes."""
     DOWNLOAD = 3
@@ -69,8 +70,8 @@ class Service(IntEnum):
     POLL = 6
     """(slot): fail to interrupt a loop, or put there how many trips may pass until the next."""
     MAKE_ROOM = 7
-    """(state, length): move a state to memory with at least this room along its axis, and update
-    the address in its input's port, and its slot in `FrameLayout.rooms`."""
+    """(state, room): move a state to memory with exactly this room along its axis, and update the
+    address in its input's port, and its slot in `FrameLayout.rooms`."""
 
 
 class Failure(Record, frozen=True):
@@ -103,8 +104,9 @@ class FrameLayout(Record, frozen=True):
     """For each of `Program.states` that grows, by its index: the slot for the extent of its axis in
     memory. The caller fills it in with the port."""
     undo: Natural = 0
-    """If not 0, the entry that puts back what the last run overwrote of its state. After a run
-    that failed, the caller notes why, and calls the kernel again from here."""
+    """If not 0, a slot that the caller clears before each run. After a run that failed, it may hold
+    the entry that puts back what was overwritten of the state. The caller then notes why the run
+    failed, moves that into `Slot.ENTRY`, and calls the kernel again."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from core_ir.dim import MAX_SIZE, Symbol, as_symbol, symbols
 from core_ir.types import DType
-from json_runtime.format.program import Check, Control, Input
+from json_runtime.format.program import Check, Control, Input, Update
 from json_runtime.format.records import Tensor, described, from_size
 
 Message: TypeAlias = list[str | int]
@@ -77,6 +77,12 @@ def negative_extent(tensor: Tensor, number: Numbers) -> Message:
 
 def divided_by_zero(size: str, dividend: int) -> Message:
     return [f"cannot compute the size {size}: the size ", dividend, " is divided by zero"]
+
+
+def update_does_not_fit(update: Update) -> Message:
+    return [
+        f"{described(update.origins, 'a state')}: the update does not fit in axis {update.axis}"
+    ]
 
 
 def of_control(control: Control, *what: str | int) -> Message:

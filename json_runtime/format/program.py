@@ -92,6 +92,23 @@ class Copy(_Instruction, frozen=True, tag="copy"):
     buffers: tuple[Natural, Natural]
 
 
+class Update(_Instruction, frozen=True, tag="update"):
+    """Write rows, which are on the host, into a state along an axis.
+
+    The buffers are the state's memory, the rows and perhaps a vector of where each batch starts.
+    """
+
+    buffers: tuple[Natural, ...]
+    axis: Natural
+    start: int | str = 0
+    """Where the rows start, if there is no such vector."""
+    wraps: bool = False
+    """Whether rows go round the end of the axis. If not, those that do not fit fail the run."""
+    overwrites: bool = False
+    """Whether rows may land on others in use, which a failed run must put back."""
+    origins: tuple[Origin, ...] = ()
+
+
 class Open(_Instruction, frozen=True, tag="open"):
     """Start a region on a device. Only calls come between this and its `Close`."""
 
@@ -152,9 +169,26 @@ class While(_Control, frozen=True, tag="while"):
     carried: Natural = 0
 
 
-Straight: TypeAlias = Call | Copy | Open | Close | Check
+Straight: TypeAlias = Call | Copy | Update | Open | Close | Check
 Control: TypeAlias = BindSizes | If | While
 Instruction: TypeAlias = Straight | Control
+
+
+class StatePair(Record, frozen=True):
+    """An input that is the last run's output. Each is an index, not a buffer's position."""
+
+    input: Natural
+    output: Natural
+    initial_shape: tuple[Natural, ...]
+    """Of the zeros that it starts as."""
+    like: tuple[tuple[Natural, Natural, Natural], ...] = ()
+    """Axes of that shape which the first run decides: each with an input, and that input's axis."""
+    in_place: bool = False
+    """Whether an `Update` makes the output in the input's memory. No call names the output then."""
+    axis: Natural | None = None
+    """The axis along which it grows in place. Calls name a view whose extent there is `room`."""
+    room: str = ""
+    """A symbol, at least the output's extent, which has its value from the start of a run."""
 
 
 class Program(Record, frozen=True):
@@ -162,6 +196,19 @@ class Program(Record, frozen=True):
     instructions: tuple[Instruction, ...]
     arenas: dict[str, Natural] = {}  # noqa: RUF012 - msgspec copies it for each record
     """The bytes of each device's workspace, the host's included, if the program is static."""
+    states: tuple[StatePair, ...] = ()
+    """In the order of their inputs."""
+
+    @property
+    def updated(self) -> set[int]:
+        """The indices of the outputs that are made in place."""
+        return {pair.output for pair in self.states if pair.in_place}
+
+    @property
+    def states_by_room(self) -> dict[str, list[int]]:
+        """The indices of the states that grow in place. Those of one room have one length."""
+        rooms = dict.fromkeys(pair.room for pair in self.states if pair.room)
+        return {room: [n for n, p in enumerate(self.states) if p.room == room] for room in rooms}
 
     @property
     def is_static(self) -> bool:
@@ -182,6 +229,18 @@ class Program(Record, frozen=True):
         return tuple(buffer for buffer in self.buffers if isinstance(buffer, Output))
 
     @property
+    def fed_inputs(self) -> tuple[Input, ...]:
+        """The inputs that are not state."""
+        states = {pair.input for pair in self.states}
+        return tuple(spec for index, spec in enumerate(self.inputs) if index not in states)
+
+    @property
+    def returned_outputs(self) -> tuple[Output, ...]:
+        """The outputs that are not state."""
+        states = {pair.output for pair in self.states}
+        return tuple(spec for index, spec in enumerate(self.outputs) if index not in states)
+
+    @property
     def devices(self) -> tuple[str, ...]:
         """The devices that hold a buffer, the host apart."""
         return tuple(dict.fromkeys(b.device for b in self.buffers if b.device != HOST))
@@ -199,7 +258,7 @@ def buffers_of(instruction: Instruction) -> tuple[int, ...]:
     """The buffers that an instruction reads or writes, its bodies apart."""
     if isinstance(instruction, Control):
         return (*instruction.operands, *instruction.outputs)
-    return instruction.buffers if isinstance(instruction, Call | Copy) else ()
+    return instruction.buffers if isinstance(instruction, Call | Copy | Update) else ()
 
 
 def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
@@ -208,6 +267,8 @@ def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
         yield from program.buffers[position].shape
     if isinstance(instruction, Call):
         yield from instruction.dims
+    elif isinstance(instruction, Update):
+        yield instruction.start
     elif isinstance(instruction, Check):
         yield from (instruction.left, instruction.right)
 

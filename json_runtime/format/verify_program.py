@@ -22,6 +22,8 @@ from json_runtime.format.program import (
     Program,
     Register,
     Scratch,
+    StatePair,
+    Update,
     View,
     While,
     buffers_of,
@@ -44,12 +46,38 @@ def verify_program(
         fault = _buffer_fault(program, buffer, constants)
         if fault := fault or (_static_fault(program, buffer) if program.is_static else None):
             raise ArtifactError(f"buffer {position} of the program {fault}")
+    for position, pair in enumerate(program.states):
+        if not _is_sound_state(program, pair):
+            raise ArtifactError(
+                f"state {position} of the program does not fit its input and output"
+            )
     devices = program.devices
     for position, instruction in enumerate(walk(program.instructions)):
         if fault := _instruction_fault(program, instruction, arities, devices):
             raise ArtifactError(f"instruction {position} of the program {fault}")
     for fault in () if program.is_static else _dataflow_faults(program):
         raise ArtifactError(f"the program {fault}")
+
+
+def _is_sound_state(program: Program, pair: StatePair) -> bool:
+    inputs, outputs = program.inputs, program.outputs
+    ranks = [len(spec.shape) for spec in inputs]
+    if pair.input >= len(inputs) or pair.output >= len(outputs):
+        return False
+    old, new, rank = inputs[pair.input], outputs[pair.output], len(pair.initial_shape)
+    return (
+        (old.dtype, old.device, len(old.shape), rank)
+        == (new.dtype, new.device, rank, len(new.shape))
+        and all(a < rank and i < len(inputs) and b < ranks[i] for a, i, b in pair.like)
+        and (pair.axis is None or (pair.axis < rank and pair.in_place and bool(pair.room)))
+    )
+
+
+def _grows(program: Program, position: int) -> bool:
+    inputs = program.positions(Input)
+    return position in inputs and any(
+        p.room and p.input == inputs.index(position) for p in program.states
+    )
 
 
 def _buffer_fault(
@@ -67,7 +95,7 @@ def _buffer_fault(
         case View(base=base) if base >= len(program.buffers) or program.root(base) != base:
             return "is a view of a buffer that owns no memory"
         case View(base=base) if program.buffers[base].type.nbytes != type_.nbytes:
-            return "is a view of a buffer of another size"
+            return None if _grows(program, base) else "is a view of a buffer of another size"
     return None
 
 
@@ -99,6 +127,8 @@ def _instruction_fault(
             return "passes a symbolic size"
         case Copy((source, target)):
             return _copy_fault(program.buffers[source], program.buffers[target])
+        case Update() if not _is_sound_update(instruction, [program.buffers[i] for i in named]):
+            return "updates a state with rows that do not fit it"
         case Open(device) | Close(device) if device not in devices:
             return f"names the device {device!r}, which holds no buffer"
         case BindSizes() if program.is_static:
@@ -106,6 +136,17 @@ def _instruction_fault(
         case BindSizes() | If() | While() if len(bodies) != _BODY_COUNTS[type(instruction)]:
             return f"has {len(bodies)} bodies"
     return None
+
+
+def _is_sound_update(update: Update, buffers: Sequence[Buffer]) -> bool:
+    if len(buffers) not in (2, 3):
+        return False
+    state, rows, *starts = buffers
+    return (
+        (rows.device, rows.dtype, len(rows.shape)) == (HOST, state.dtype, len(state.shape))
+        and update.axis < len(state.shape)
+        and all((b.device, b.dtype, len(b.shape)) == (HOST, DType.INT64, 1) for b in starts)
+    )
 
 
 def _copy_fault(source: Buffer, target: Buffer) -> str | None:
@@ -117,8 +158,9 @@ def _copy_fault(source: Buffer, target: Buffer) -> str | None:
 def _dataflow_faults(program: Program) -> Faults:
     """Find buffers and sizes used before they are defined, once `_instruction_fault` has passed."""
     inputs, outputs = (tuple(program.positions(kind)) for kind in (Input, Output))
-    given = set(symbols_in(_extents(program, inputs)))
-    pending = [(Body(inputs, program.instructions, outputs), given)]
+    given = set(symbols_in([*_extents(program, inputs), *program.states_by_room]))
+    made = tuple(position for n, position in enumerate(outputs) if n not in program.updated)
+    pending = [(Body(inputs, program.instructions, made), given)]
     while pending:
         body, known = pending.pop()
         written = set(body.params)

@@ -38,6 +38,8 @@ class Workspace:
     ) -> None:
         self._program, self._devices, self._constants = program, devices, constants
         self._arenas: dict[str, Memory] = {}
+        self.undo: list[Callable[[], None]] = []
+        """What puts back the state that has been overwritten, if called last first."""
         self.moves = 0
         """How often an arena has been replaced. What was bound before then must not run again."""
 

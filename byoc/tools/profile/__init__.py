@@ -13,13 +13,15 @@ from byoc.frontend.source import Source
 from byoc.placement.targets import TargetSet
 from byoc.report import warn_of
 from byoc.running.inputs import Devices, Inputs, LoadOptions
+from byoc.running.state import split_state
 from byoc.running.workload import Workload
 from byoc.support import arguments, progress
-from byoc.support.timing import time_calls
+from byoc.support.timing import time_call
 from byoc.support.wording import and_more
 from byoc.target import Target
 from byoc.tools.profile.attribution import Profile, RegionTime, TimeAttribution, main_node, trace_of
 from core_ir.cost import at_sizes, operation_count
+from json_runtime import Model
 from json_runtime.execute.timeline import timed
 
 __all__ = ["Profile", "profile"]
@@ -52,7 +54,7 @@ def profile(
     work = Workload.of(model, build, inputs, keep_open)
     artifact = build.compile(module := work.simplified(build))
     with load_options.load(artifact) as loaded:
-        seconds = time_calls(partial(loaded.run, work.feeds), runs, warm_up=_WARM_UP_RUNS)
+        seconds = [_time_run(loaded, work) for _ in range(_WARM_UP_RUNS + runs)][_WARM_UP_RUNS:]
     measure = partial(_time_steps, work, runs, loaded.threads, load_options)
     plain = replace(build.greedy_with(build.target_set), executor="auto")
     times = measure(artifact)
@@ -87,6 +89,12 @@ def profile(
         warnings=warnings,
         trace=trace_of(times, artifact.report.regions),
     )
+
+
+def _time_run(model: Model, work: Workload) -> float:
+    """Time one run. Each starts from the same state, which is not made in that time."""
+    feeds, state = split_state(model, work.feeds)
+    return time_call(partial(model.run, feeds, state=state))[1]
 
 
 def _time_steps(

@@ -24,7 +24,7 @@ from core_ir.graph import Node
 from core_ir.rewrite import inline_fused
 from core_ir.types import HOST, Origin, TensorType
 from json_runtime.execute.timeline import DeviceHook, TimedStep
-from json_runtime.format.program import Call, Close, Copy, Instruction, Open, walk
+from json_runtime.format.program import Call, Close, Copy, Instruction, Open, Update, walk
 from json_runtime.format.sizes import SizeResolver
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -215,6 +215,11 @@ class TimeAttribution:
             device = target.device if source.device == HOST else source.device
             moved = sum(SizeResolver(span.sizes).nbytes(source) for span in spans)
             return StepTime("copy", ways[device], device, symbol, [], [], *amounts, bytes=moved)
+        if isinstance(instruction, Update):
+            state, rows = (buffers[position] for position in instruction.buffers[:2])
+            moved = sum(SizeResolver(span.sizes).nbytes(rows) for span in spans)
+            nodes, ops = [o.node for o in instruction.origins], [o.op for o in instruction.origins]
+            return StepTime("copy", "update", state.device, None, nodes, ops, *amounts, bytes=moved)
         assert region is not None
         assert isinstance(instruction, Call)
         nodes, ops = [o.node for o in instruction.origins], [o.op for o in instruction.origins]

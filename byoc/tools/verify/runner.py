@@ -13,6 +13,7 @@ from byoc.placement.targets import TargetSet
 from byoc.running.comparison import Verdict
 from byoc.running.inputs import LoadOptions
 from byoc.running.local_plugins import LocalPlugins
+from byoc.running.state import run_graph
 from byoc.support.isolation import Child, CrashError, Forked, Spawned, Tell
 from byoc.support.progress import trying
 from byoc.target import Target
@@ -83,7 +84,7 @@ class _Worker:
                 artifact = build.finish(job.partitioned)
             options = self.load_options if job.is_whole else self.load_options.narrowed_to(artifact)
             with options.load(artifact) as model:
-                return model.run(job.feeds)
+                return run_graph(model, artifact.program, job.feeds)
         except OptionError as error:
             return error
         except ByocError as error:

@@ -223,3 +223,35 @@ def test_a_gru_of_a_fixed_length(tmp_path):
     model = parse_onnx(text, w=w, r=r)
     assert_same(Example(tmp_path, model).run({"x": x}), run_in_onnxruntime(model, {"x": x}))
     assert "for (size_t trip" in (tmp_path / "net.c").read_text()
+
+
+def test_state_is_advanced_by_each_run_that_succeeds(tmp_path):
+    text = """(float[3] window, float[1] x, int64[1] i) => (float[3] shifted, float[1] y) {
+        kept = Slice(window, one, three)  shifted = Concat<axis=0>(kept, x)
+        y = Gather(shifted, i) }"""
+    model = parse_onnx(text, one=np.array([1]), three=np.array([3]))
+    metadata = byoc.export_c(model, tmp_path, name="net", state={"window": "shifted"}).metadata
+    assert [
+        [each["name"] for each in metadata[key]] for key in ("inputs", "states", "outputs")
+    ] == [
+        ["x", "i"],
+        ["window"],
+        ["y"],
+    ]
+    compiled(tmp_path, tmp_path / "example" / "main.c")
+    (tmp_path / "example" / "steps.c").write_text(r"""
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include "../net.h"
+        int main(void) {
+            static net_state state;
+            void *workspace = malloc(NET_WORKSPACE_BYTES);
+            for (int n = 1; n <= 5; n++) {
+                float x = (float)n, y = -1;
+                int64_t i = n == 3 ? 7 : 0;
+                if (net_run(&x, &i, &y, &state, workspace) == 0) printf("%g ", (double)y);
+            }
+            free(workspace);
+        }""")
+    program = compiled(tmp_path, tmp_path / "example" / "steps.c")
+    assert subprocess.check_output([program], text=True).split() == ["0", "0", "1", "2"]
