@@ -73,7 +73,12 @@ class Signature:
     @classmethod
     def of(cls, program: Program) -> "Signature":
         inputs, outputs = dict(enumerate(program.inputs)), dict(enumerate(program.outputs))
-        return cls({i: x for i, x in inputs.items() if x.name not in RANDOM_INPUTS}, outputs, {})
+        states = {state.input: inputs.pop(state.input) for state in program.states}
+        for state in program.states:
+            del outputs[state.output]
+        return cls(
+            {i: x for i, x in inputs.items() if x.name not in RANDOM_INPUTS}, outputs, states
+        )
 
     @property
     def by_role(self) -> dict[str, Sequence[Input | Output]]:
@@ -114,7 +119,7 @@ class Description:
         return "\n".join(['#include "internal.h"', *lines, definition, ""])
 
     def _ports(self) -> dict[str, Any]:
-        layout, signature = self._layout, self.signature
+        layout, signature, states = self._layout, self.signature, self._program.states
         by_role = signature.by_role.values()
         listings = (_array("const byoc_port", map(_public_port, ports)) for ports in by_role)
         inputs = [
@@ -126,14 +131,32 @@ class Description:
             for i, y in signature.outputs.items()
         ]
         roles = {output: position for position, output in enumerate(signature.outputs)}
+        roles |= {state.output: ~position for position, state in enumerate(states)}
         slots = {x.name: slot for x, slot in zip(self._program.inputs, layout.inputs, strict=True)}
         return {
             "signature": (*map(len, by_role), *listings),
             "inputs": _array("const Port", inputs),
             "outputs": _array("const Port", outputs),
+            "states": _array("const StatePort", map(self._state_port, range(len(states)))),
             "output_roles": _array("const int32_t", (roles[output] for output in sorted(roles))),
             "entropy_slot": slots.get(ENTROPY, _NONE),
             "run_number_slot": slots.get(RUN_NUMBER, _NONE),
+        }
+
+    def _state_port(self, position: int) -> dict[str, Any]:
+        layout, state = self._layout, self._program.states[position]
+        tensor = self._program.inputs[state.input]
+        like = {axis: layout.inputs[source] + 1 + its_axis for axis, source, its_axis in state.like}
+        return {
+            "label": f"the state {tensor.name!r}",
+            "input_slot": layout.inputs[state.input],
+            "output_slot": layout.outputs[state.output],
+            "room_slot": layout.rooms.get(position, _NONE),
+            "device": self._devices.index(tensor.device),
+            "axis": _NONE if state.axis is None else state.axis,
+            "is_in_place": state.in_place,
+            "initial_shape": _array("const int64_t", state.initial_shape),
+            "like": _array("const int32_t", (like.get(n, _NONE) for n in range(len(tensor.shape)))),
         }
 
     def _code(self) -> dict[str, Any]:
@@ -205,7 +228,7 @@ class Description:
             "constants": self._table(sorted(constants)),
             "cells": self._table(cells),
             "callees_slot": layout.callees,
-            "undo": layout.undo,
+            "undo_slot": layout.undo,
         }
 
     def _table(self, rows: Sequence[Sequence[int]]) -> Span:

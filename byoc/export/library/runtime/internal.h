@@ -36,6 +36,7 @@ typedef struct {
     int32_t device, axis; /* The axis that has spare room, or NONE. */
     bool is_in_place;
     const int64_t *initial_shape;
+    const int32_t *like; /* For each axis, the slot of an input's extent to start as, or NONE. */
 } StatePort;
 
 /* A module that its runtime loads. In a constant, `byte_offset` counts from the file's start. */
@@ -85,7 +86,7 @@ typedef struct {
     const DeviceEntry *devices;
 
     Span code, frame, callees, constants, cells;
-    int32_t callees_slot, undo;
+    int32_t callees_slot, undo_slot;
     Span failures, sites, messages; /* Lines that end in nulls, which errors.c reads. */
 } Description;
 
@@ -161,10 +162,13 @@ void end_turn(byoc_model *model);
 /* run.c */
 int free_run_memory(byoc_model *model, int status);
 
-/* state.c. A run claims its state, and ends the claim by saying whether it succeeded. */
-int claim_state(byoc_model *model, byoc_state *state, int64_t *frame);
+/* state.c. From `begin_run` to `end_run`, a run has its state and the devices to itself. Its
+ * state is bound after its inputs, and advances only if it is settled with a status of 0. */
+int begin_run(byoc_model *model, byoc_state *state);
+void end_run(byoc_model *model, byoc_state *state);
+int bind_state(byoc_state *state, int64_t *frame);
 int spare_state(byoc_state *state, int64_t position, int64_t *frame);
-int make_room(byoc_state *state, int64_t position, int64_t length, int64_t *frame);
-void finish_state(byoc_state *state, const int64_t *frame, bool has_succeeded);
+int make_room(byoc_state *state, int64_t position, int64_t room, int64_t *frame);
+void settle_state(byoc_state *state, const int64_t *frame, int status);
 
 #endif

@@ -201,7 +201,7 @@ static int bind_output(Frame *frame, int32_t position) {
     return other ? fail(BYOC_INPUT_ERROR, "%s overlaps %s", label, other) : 0;
 }
 
-static int call_machine(Frame *frame, int32_t entry) {
+static int call_machine(Frame *frame, int64_t entry) {
     void *buffers[] = {(void *)ROWS(frame->model, code, int32_t), frame->slots};
     frame->slots[SLOT_ENTRY] = entry;
     frame->service_status = 0;
@@ -227,7 +227,6 @@ static int execute(Frame *frame) {
         status = explain(frame);
         if (frame->open_device != HOST) call_hook(model, frame->open_device, CLOSE, status);
         frame->open_device = HOST;
-        if (description.undo) call_machine(frame, description.undo);
     }
     for (; active > HOST; active--) status = call_hook(model, active, DEACTIVATE, status);
     return status;
@@ -240,10 +239,13 @@ static int bind_and_execute(Frame *frame, const byoc_tensor *inputs) {
         status = bind_input(frame, i, inputs[i]);
     }
     for (int32_t i = 0; !status && i < signature->output_count; i++) status = bind_output(frame, i);
-    if (!status) status = claim_state(frame->model, frame->state, frame->slots);
     if (status) return status;
-    status = execute(frame);
-    if (frame->state) finish_state(frame->state, frame->slots, status == 0);
+    int64_t *undo = description.undo_slot ? &frame->slots[description.undo_slot] : &(int64_t){0};
+    *undo = 0;
+    status = bind_state(frame->state, frame->slots);
+    if (!status) status = execute(frame);
+    if (status && *undo) call_machine(frame, *undo);
+    settle_state(frame->state, frame->slots, status);
     return status;
 }
 
@@ -253,16 +255,18 @@ int model_run(
     const byoc_signature *signature = &description.signature;
     if (!inputs && signature->input_count) return fail(BYOC_OPTION_ERROR, "inputs is null");
     if (!outputs && signature->output_count) return fail(BYOC_OPTION_ERROR, "outputs is null");
-    take_turn(model);
+    int status = begin_run(model, state);
+    if (status) return status;
     Frame *frame = take_frame(model);
-    int status = frame ? 0 : fail_to_allocate(description.frame.nbytes);
     if (frame) {
         frame->outputs = outputs;
         frame->state = state;
         status = bind_and_execute(frame, inputs);
         return_frame(frame, status ? NULL : outputs);
+    } else {
+        status = fail_to_allocate(description.frame.nbytes);
     }
-    end_turn(model);
+    end_run(model, state);
     return status;
 }
 

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, settings
 
 import byoc
+from core_ir.text import parse
 from support import dynamic_cases
+from support.control_graphs import control_graph, feeds_for
 from support.library import exported
 from support.onnx_cases import assert_same
 from support.random_graphs import graphs
@@ -38,6 +40,13 @@ def test_control_flow_and_computed_sizes(case, tmp_path):
     got = agreed_outputs(byoc.partition_and_build(case.model), case.runs, tmp_path)
     for outputs, (_, wanted) in zip(got, case.expectations(), strict=True):
         assert_same(outputs, wanted)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_branches_and_loops(seed, tmp_path):
+    artifact = byoc.partition_and_build(parse(control_graph(seed, is_open=True)))
+    runs = [feeds for length in (3, 0, 5) for feeds in feeds_for(length)]
+    assert len(list(agreed_outputs(artifact, runs, tmp_path))) == len(runs)
 
 
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)

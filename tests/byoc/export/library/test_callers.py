@@ -13,6 +13,7 @@ from byoc.cli import main
 from byoc.export import library
 from byoc.testing.library import binding_of
 from byoc_llvm.cpu import LEVELS
+from json_runtime.plugin.discovery import DEVICES
 from support.dynamic_cases import floats
 from support.library import WRAPPED, compiled, needs_tools, output_of
 from support.models import dense_layer
@@ -65,6 +66,21 @@ def check_caller(folder, *targets, emulator=(), flags=(), **options):
 def test_it_is_clean_under_the_sanitizers(tmp_path, monkeypatch, sanitizers, host):
     monkeypatch.setenv("CC", f"cc -fsanitize={sanitizers} -fno-sanitize-recover=all")
     check_caller(tmp_path, host=host)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_a_device_is_switched_off_and_freed_whatever_fails(tmp_path, monkeypatch, heap, sanitizers):
+    monkeypatch.setenv("CC", f"cc -fsanitize={sanitizers} -fno-sanitize-recover=all")
+    check_caller(tmp_path, byoc.Target("heap", ["Tanh", "Gather", "Add"]))
+
+
+def test_a_device_with_no_native_form_is_refused(tmp_path, monkeypatch, heap):
+    monkeypatch.delattr(DEVICES.find("heap", None), "native_form")
+    with pytest.raises(
+        byoc.UnsupportedError, match="device 'heap': its driver runs only in Python"
+    ):
+        byoc.export_lib(dense_layer(), tmp_path, ["heap"])
 
 
 @pytest.mark.slow
