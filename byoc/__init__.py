@@ -18,7 +18,7 @@ from core_ir.errors import (
 )
 
 if TYPE_CHECKING:
-    from byoc.backend import API_VERSION, Backend, Reject, Rule
+    from byoc.backend import API_VERSION, Backend, CustomOp, Reject, Rewrite, Rule
     from byoc.building.build import BuiltArtifact
     from byoc.driver import partition_and_build
     from byoc.export import export_c, export_lib
@@ -38,11 +38,13 @@ __all__ = [
     "BuiltArtifact",
     "ByocError",
     "ByocWarning",
+    "CustomOp",
     "InputError",
     "ModelError",
     "OptionError",
     "PluginError",
     "Reject",
+    "Rewrite",
     "Rule",
     "RunError",
     "Search",
@@ -61,7 +63,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "byoc.backend": ("API_VERSION", "Backend", "Reject", "Rule"),
+    "byoc.backend": ("API_VERSION", "Backend", "CustomOp", "Reject", "Rewrite", "Rule"),
     "byoc.building.build": ("BuiltArtifact",),
     "byoc.driver": ("partition_and_build",),
     "byoc.explanation": ("explain",),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from byoc.generated import Generated
@@ -13,13 +13,13 @@ from core_ir.graph import Function, IRModule, Node, Value
 from core_ir.loops.ir import Kernel
 from core_ir.pattern import Match, Pattern
 from core_ir.rewrite import Site
-from core_ir.types import HOST, Array, DType
+from core_ir.types import HOST, Array, DType, TensorType
 from json_runtime.module import RuntimeModule
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TypeProto
 
-__all__ = ["API_VERSION", "Backend", "EachOp", "Reject", "Rule", "Verdict"]
+__all__ = ["API_VERSION", "Backend", "CustomOp", "EachOp", "Reject", "Rewrite", "Rule", "Verdict"]
 
 API_VERSION = 1
 """Goes up when a backend written for the new contract would not work with the old one."""
@@ -77,6 +77,31 @@ class Rewrite:
     replace: Callable[[Site, Match], Value | Sequence[Value] | Reject]
 
 
+@dataclass(frozen=True)
+class CustomOp:
+    """An op of a backend's own domain, such as "acme::Repeat". It needs `types` or `expansion`.
+
+    Each function takes a node's operands, and its attributes as keywords. It gives one result or
+    several, and raises `ModelError` for a use that is not valid.
+    """
+
+    name: str
+    _: KW_ONLY
+    types: Callable[..., TensorType | Sequence[TensorType]] | None = None
+    """Gives the types of the results, from values whose sizes may be symbolic."""
+    expansion: Callable[..., Value | Sequence[Value]] | None = None
+    """Takes a builder first, and adds defined ops that compute the results."""
+    reference: Callable[..., Array | Sequence[Array]] | None = None
+    """Computes the results from NumPy arrays, for `verify` and `BackendSuite`."""
+
+    def __post_init__(self) -> None:
+        domain, _, op = str(self.name).rpartition("::")
+        if not (domain and op) or domain.startswith("ai.onnx"):
+            raise PluginError(f"a custom op's name is 'its.own.domain::Op', not {self.name!r}")
+        if not (self.types or self.expansion):
+            raise PluginError(f"the custom op {self.name} needs types= or expansion=")
+
+
 class Backend(ABC):
     """Claims parts of a model and generates code for them. Each build makes its own instance."""
 
@@ -86,6 +111,8 @@ class Backend(ABC):
     """The oldest `API_VERSION` that it works with."""
     host_runtime: ClassVar[str | None] = None
     """The name of a `HostRuntime`. A backend that has one can be the host."""
+    custom_ops: ClassVar[Sequence[CustomOp]] = ()
+    """The ops that it defines. Any build can read a model that has them."""
     device: str = HOST
     """The device whose memory its regions read and write."""
     takes_symbolic_sizes: bool = False

@@ -13,7 +13,7 @@ from importlib import metadata
 
 import pluggy
 
-from byoc.backend import API_VERSION, Backend
+from byoc.backend import API_VERSION, Backend, CustomOp
 from byoc.support import arguments
 from core_ir.errors import PluginError
 from json_runtime import Runtime, register_runtime, unregister_runtime
@@ -165,6 +165,9 @@ def _require_contract(backend: type[Backend]) -> None:
         )
     if backend.__abstractmethods__:
         raise PluginError(f"it does not define {' or '.join(sorted(backend.__abstractmethods__))}")
+    ops = backend.custom_ops
+    if not (isinstance(ops, list | tuple) and all(isinstance(op, CustomOp) for op in ops)):
+        raise PluginError("its custom_ops is not a list of CustomOp")
     if not is_dataclass(backend.Options):
         raise PluginError("its Options is not a dataclass")
     for option in describe(backend.Options):

@@ -15,6 +15,7 @@ These are the ops that a backend is offered. Each has ONNX's name and one form, 
 opset. `python docs/generate_ops.py > docs/ops.md` writes this page from the definitions.
 
 - A node has every attribute, defaults included, but for a `rounding` of "onnx".
+- A backend that asks for it gets [one more on its layers](chips.md#channels-last): `channels_last`.
 - Flags are bools, and element types are `DType`s.
 - Axes are never negative, and a list of them is ascending.
 - Inputs of ONNX's that only describe shapes (`axes`, `shape`, `starts`, `pads`, `scales`) are

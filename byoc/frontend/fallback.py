@@ -111,6 +111,12 @@ class OpaqueGroup:
         self._next_size = int(len(self._nodes) * _GROWTH)
         return None
 
+    def close_as(self, types: Sequence[TensorType]) -> dict[str, Value]:
+        """Add a group of one node whose results' types are known, and return those results."""
+        excerpt = self._scope.context.excerpts.of(self._nodes, self._values, self._held.values())
+        named = zip(self._first.outputs, types, strict=False)
+        return self._add_nodes(excerpt, {n: PartialType(t.dtype, t.shape) for n, t in named if n})
+
     def _refusal(self, name: str, type_: PartialType) -> str:
         extents = [dim for value in self._values.values() for dim in value.shape]
         is_open = self._scope.context.broadcaster.follows_from_inputs

@@ -15,6 +15,7 @@ from onnx.defs import OpSchema
 
 from byoc.frontend.broadcasting import Broadcaster
 from byoc.frontend.control import CONTROL_READERS
+from byoc.frontend.custom_ops import Definition, definition_of
 from byoc.frontend.fallback import OpaqueGroup
 from byoc.frontend.files import TensorReader
 from byoc.frontend.functions import LAYERS, body_of, credited_to, schema_function
@@ -28,6 +29,7 @@ from byoc.frontend.protos import (
     first_schema_from,
     input_names,
     opsets_of,
+    plain_attributes,
 )
 from byoc.frontend.qlinear import QLINEAR_OPS, qlinear_function
 from byoc.frontend.queries import NO_BACKENDS, BackendQueries
@@ -241,6 +243,9 @@ class Scope:
                 with _typing():
                     self._values[node.outputs[0]] = read_matmul_n_bits(self, node, inputs)
             return
+        if domain_of(node.proto) != ONNX_DOMAIN and (custom := definition_of(node.op)):
+            self._add_custom(node, custom, list(inputs))
+            return
         schema = self.schema(node)
         if read := CONTROL_READERS.get(schema.name):
             self._values.update(read(self, node, inputs[: len(node.proto.input)]))
@@ -256,6 +261,17 @@ class Scope:
             if not (function := schema_function(schema, opset, node.proto, inputs)):
                 raise
             self._inline(node, function, is_standard=True)
+
+    def _add_custom(self, node: FileNode, custom: Definition, inputs: list[Value | None]) -> None:
+        """Add an op of a backend's own, as an opaque node with the types that its backend gives."""
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        with _typing():
+            types = custom.types(inputs, plain_attributes(node.proto))
+        if len(node.outputs) > len(types):
+            raise ModelError(f"it cannot have {len(node.outputs)} outputs")
+        group = OpaqueGroup(self, node, f"it is an op of the backend {custom.backend!r}")
+        self._values.update(group.close_as(types))
 
     def _added_whole(self, node: FileNode, is_wanted: bool = False) -> bool:
         """Add the node as an opaque one, if a backend wants it so and it can be typed so."""

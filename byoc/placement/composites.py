@@ -3,12 +3,20 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from byoc.frontend.custom_ops import expander_of
 from byoc.passes.fold import fold_constants
 from byoc.placement.match import RuleMatcher
 from byoc.placement.targets import Candidate, Reason, TargetSet
 from core_ir.graph import Function, IRModule, Node, Origin, Value
+from core_ir.names import UniqueNames
 from core_ir.ops.quantised import INDIVISIBLE_OPS, QUANTISED_OPS
-from core_ir.rewrite import is_composite, map_functions, parts_of, without_dead_nodes
+from core_ir.rewrite import (
+    constants_replaced,
+    is_composite,
+    map_functions,
+    parts_of,
+    without_dead_nodes,
+)
 from core_ir.spelling import in_onnx_ops
 from core_ir.traversal import post_order
 
@@ -49,7 +57,8 @@ def _offer_in_parts(
 
 
 def _free_composites(matcher: RuleMatcher) -> list[Node]:
-    return [node for node in matcher.free_nodes() if is_composite(node) or _is_divisible(node)]
+    free = matcher.free_nodes()
+    return [node for node in free if is_composite(node) or _is_divisible(node) or expander_of(node)]
 
 
 def _is_divisible(node: Node) -> bool:
@@ -60,18 +69,22 @@ def _is_divisible(node: Node) -> bool:
 
 def _expanded(module: IRModule, composites: Collection[Node]) -> IRModule:
     """Expand these ops. Parts that read only constants are folded, so a weight stays a weight."""
-    parts = {
-        node: _with_shared_origins(
-            in_onnx_ops(node) if _is_divisible(node) else parts_of(node), node.origins
-        )
-        for node in composites
-    }
+    names, baked = UniqueNames([*module.constants, *module.defaults, *module.baked]), set()
+
+    def parts_for(node: Node) -> list[Node]:
+        if custom := expander_of(node):
+            made = custom.parts(node, names)
+            baked.update(constants_replaced([node], made))
+            return made
+        return in_onnx_ops(node) if _is_divisible(node) else parts_of(node)
+
+    parts = {node: _with_shared_origins(parts_for(node), node.origins) for node in composites}
 
     def expand(function: Function) -> Function:
         nodes = tuple(part for node in function.nodes for part in parts.get(node, [node]))
         return without_dead_nodes(replace(function, nodes=nodes))
 
-    return fold_constants(map_functions(module, expand))
+    return fold_constants(replace(map_functions(module, expand), baked=module.baked | baked))
 
 
 def _with_shared_origins(parts: list[Node], origins: tuple[Origin, ...]) -> list[Node]:
@@ -104,7 +117,7 @@ def _is_wanted(whole: Node, parts: list[Node], trial: RuleMatcher, target_set: T
     """Whether a trial's claims on the parts of a composite op are worth expanding it for."""
     taken = [part for part in parts if part in trial.claims]
     takers = {trial.claims[part].target for part in taken}
-    is_taken_whole = len(taken) == len(parts) and len(takers) == 1
+    is_taken_whole = len(taken) == len(parts) and len(takers) <= 1
     if is_taken_whole or (taken and target_set.is_divided(whole)):
         return True
     return any(is_heavy(part) or target_set.pins_on(part) for part in taken)

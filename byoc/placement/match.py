@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from byoc.backend import EachOp, Reject, Rule
+from byoc.backend import EachOp, Reject, Rewrite, Rule
 from byoc.placement.adaptation import Adaptation, Form, needs_conversion
 from byoc.placement.devices import device_constraints
 from byoc.placement.rewrites import Rewritten, possible_rewrites
@@ -25,8 +25,8 @@ class Claim:
     rule: Rule | EachOp
     match: Match
     """Of the nodes as they were offered."""
-    rewrite: str | None = None
-    """The name of the backend's rewrite that gave them, if one did."""
+    rewrite: Rewrite | None = None
+    """The backend's rewrite that gave them, if one did."""
 
 
 class RuleMatcher:
@@ -138,7 +138,7 @@ class RuleMatcher:
             self.adaptation.take(node, form)
             if form.rewritten and not node.origins:  # it only rearranges, and may yet cancel
                 continue
-            claim = replace(claim, rewrite=form.rewritten.rewrite.name) if form.rewritten else claim
+            claim = replace(claim, rewrite=form.rewritten.rewrite) if form.rewritten else claim
             self.claims |= dict.fromkeys(form.sources, claim)
             if node not in form.sources:
                 self.adapted |= dict.fromkeys(claim.match.nodes, claim)

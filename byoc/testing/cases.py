@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from byoc.backend import EachOp, Rule
+from byoc.backend import EachOp, Rewrite, Rule
 from byoc.frontend import import_onnx
+from byoc.frontend.custom_ops import CustomEvaluator
 from byoc.frontend.export import to_onnx
+from byoc.running.workload import sizes_of
 from byoc.testing.graphs import draw_graph
 from byoc.testing.recipe import VALUE_RANGES, Choices, NoCaseError, Recipe, ValueRange
 from core_ir.errors import ModelError, RunError, UnsupportedError
-from core_ir.evaluate import evaluate
 from core_ir.graph import Function, IRModule
 from core_ir.pattern import Pattern
 from core_ir.types import Array, TensorType
@@ -55,15 +56,20 @@ _SIZES = {"rows": 3, "columns": 5}
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """What cases are made for: a rule with a pattern, or one op for a `Rule.each_op`."""
+    """What cases are made for: a rule or a rewrite, or one op for a `Rule.each_op`."""
 
     name: str
-    rule: Rule | EachOp
+    rule: Rule | Rewrite | EachOp
     pattern: Pattern
     sizes: Sequence[int]
 
+    @property
+    def is_op(self) -> bool:
+        return isinstance(self.rule, EachOp)
+
     def __str__(self) -> str:
-        return f"the rule {self.name!r}" if isinstance(self.rule, Rule) else self.name
+        kind = "rewrite" if isinstance(self.rule, Rewrite) else "rule"
+        return self.name if self.is_op else f"the {kind} {self.name!r}"
 
 
 @dataclass(frozen=True)
@@ -149,7 +155,9 @@ def _draw_runs(
             for param in module.main.params
         }
         feeds = {name: spans[name].draw(type_, f"{name} {number}") for name, type_ in types.items()}
-        runs.append(Run(feeds, evaluate(module, feeds)))
+        evaluator = CustomEvaluator({}, sizes_of(module, feeds))
+        results = evaluator.function(module.main, list(feeds.values()))
+        runs.append(Run(feeds, [np.array(result, order="C") for result in results]))
     return runs
 
 

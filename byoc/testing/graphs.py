@@ -8,13 +8,16 @@ from enum import StrEnum
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from byoc.testing.op_draft import Constraints, OpDraft
+from onnx import helper
+
+from byoc.frontend.custom_ops import definition_of
+from byoc.frontend.protos import opset_imports, value_info
+from byoc.testing.op_draft import Constraints, OpDraft, is_drawable, signature_of
 from byoc.testing.operands import fill_in
 from byoc.testing.recipe import DTYPE, EITHER, REPEATED, NoCaseError, Recipe, ValueRange
 from core_ir.builder import Builder
 from core_ir.channels_last import CHANNELS_LAST, IMAGE_OPERANDS
-from core_ir.graph import MAIN, Constant, Function, Origin, Value
-from core_ir.op import all_ops, find_op
+from core_ir.graph import MAIN, Attrs, Constant, Foreign, Function, Node, Origin, Value
 from core_ir.pattern import (
     COMMUTATIVE,
     Either,
@@ -137,10 +140,10 @@ class _LayoutDrawer:
 def pattern_of(op_name: str) -> Pattern:
     """Make a pattern for any use of a defined op."""
     operands = []
-    for name, parameter in find_op(op_name).signature.parameters.items():
+    for name, parameter in signature_of(op_name).parameters.items():
         if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
             operands += [value("second"), optional(value("third"))]
-        elif parameter.kind is not inspect.Parameter.KEYWORD_ONLY:
+        elif parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
             operands.append(optional(value(name)) if parameter.default is None else value(name))
     return op(op_name, *operands)
 
@@ -190,7 +193,7 @@ class _MatchDrawer:
         return None
 
     def _draw_node(self, pattern: OpPattern, label: str, wanted: Constraints) -> Value:
-        if pattern.op not in all_ops():
+        if not is_drawable(pattern.op):
             raise NoCaseError
         draft = OpDraft(pattern, label, wanted, self._recipe, self.draw)
         if pattern.op in IMAGE_OPERANDS:  # a file has no other form, and placement converts it
@@ -200,8 +203,12 @@ class _MatchDrawer:
         can_swap = pattern.op in COMMUTATIVE and len(inputs) == 2
         if can_swap and draft.pick("is swapped", (False, True)):
             inputs = inputs[::-1]
-        name = f"{pattern.op.lower()}{len(self._builder.nodes)}"
-        self._builder.origins = (Origin(name, pattern.op),)
+        op_type = pattern.op.rpartition("::")[2]
+        name = f"{op_type.lower()}{len(self._builder.nodes)}"
+        self._builder.origins = (Origin(name, op_type),)
+        if op_type != pattern.op:
+            self._builder.nodes.append(_custom_node(pattern.op, inputs, draft.attrs, name))
+            return self._builder.nodes[-1].outputs[0]
         return self._builder.node(pattern.op, inputs, draft.attrs, [name]).outputs[0]
 
     def _draw_leaf(self, pattern: ValuePattern, wanted: Constraints) -> Value:
@@ -219,6 +226,24 @@ class _MatchDrawer:
         if key not in self._inputs or not recipe.pick(REPEATED + name, (False, True)):
             self._inputs[key] = self._make_leaf(name, type_, False, wanted.span)
         return self._inputs[key]
+
+
+def _custom_node(op: str, inputs: Sequence[Value | None], attrs: Attrs, name: str) -> Node:
+    """Make the opaque node for one use of a backend's own op."""
+    definition, (domain, _, op_type) = definition_of(op), op.rpartition("::")
+    assert definition is not None
+    attrs = {key: attribute for key, attribute in attrs.items() if attribute is not None}
+    types = definition.types(inputs, attrs)
+    outputs = [Value(f"{name}_{i}" if i else name, type_) for i, type_ in enumerate(types)]
+    formals = [f"input{i}" if operand else "" for i, operand in enumerate(inputs)]
+    proto = helper.make_node(
+        op_type, formals, [v.name for v in outputs], name, domain=domain, **attrs
+    )
+    taken = [value_info(formal, v.type) for formal, v in zip(formals, inputs, strict=True) if v]
+    graph = helper.make_graph([proto], name, taken, [value_info(v.name, v.type) for v in outputs])
+    model = helper.make_model(graph, opset_imports=opset_imports({domain: 1}))
+    foreign = Foreign(model.SerializeToString(), f"{definition.backend!r} defines it")
+    return Node(op, tuple(inputs), tuple(outputs), attrs, (Origin(name, op_type),), foreign=foreign)
 
 
 def _with_rank(wanted: Constraints, ranks: Sequence[int], recipe: Recipe) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from byoc.backend import Backend
+from byoc.backend import Backend, EachOp, Rewrite
 from byoc.running.local_plugins import LocalPlugins
 from byoc.support.isolation import CrashError, Forked, Spawned, Tell
 from byoc.testing.cases import Case
@@ -33,8 +33,10 @@ class Isolator:
         if self._parent is None:
             answer = _in_fork(partial(_answer, check, runner, case))
         else:
-            # The rule's check holds the backend, which need not pickle. The case is drawn already.
-            subject = replace(case.subject, rule=replace(case.subject.rule, check=bool))
+            # A rule's function holds the backend, which need not pickle. The case is drawn already.
+            rule = case.subject.rule
+            bare = EachOp(bool) if isinstance(rule, Rewrite) else replace(rule, check=bool)
+            subject = replace(case.subject, rule=bare)
             job = check, replace(runner, reached=set()), replace(case, subject=subject)
             answer = self._parent.call(pickle.dumps(job))
         if isinstance(answer, PluginError):

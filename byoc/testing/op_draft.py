@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,9 +10,10 @@ from typing import Any, TypeVar, cast
 
 import onnx.defs
 
+from byoc.frontend.custom_ops import definition_of
 from byoc.testing.recipe import SHAPE, NoCaseError, Recipe, ValueRange
 from core_ir.graph import Value
-from core_ir.op import find_op
+from core_ir.op import all_ops, find_op
 from core_ir.ops.quantisation import BYTES
 from core_ir.ops.quantised import QUANTISED_OPS
 from core_ir.pattern import OpPattern, Pattern
@@ -130,6 +132,17 @@ class OpDraft:
         return self._operands.get(position)
 
 
+def is_drawable(op: str) -> bool:
+    """Whether an op has results to expect: by byoc's definition, or by a backend's."""
+    return op in all_ops() or bool((custom := definition_of(op)) and custom.has_reference)
+
+
+def signature_of(op: str) -> inspect.Signature:
+    """The operands and attributes of a defined op or a custom one."""
+    custom = None if op in all_ops() else definition_of(op)
+    return custom.signature if custom else find_op(op).signature
+
+
 @cache
 def _onnx_dtypes(op: str, position: int) -> tuple[DType, ...]:
     """List the element types that a valid ONNX file can have at this operand."""
@@ -137,6 +150,8 @@ def _onnx_dtypes(op: str, position: int) -> tuple[DType, ...]:
         return (DType.FLOAT32,) if position == 2 else (DType.INT32,)
     if op in QUANTISED_OPS:
         return BYTES
+    if op not in all_ops():
+        return DTYPES
     if not onnx.defs.has(op):
         raise NoCaseError
     parameters = find_op(op).signature.parameters

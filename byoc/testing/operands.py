@@ -11,9 +11,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from byoc.testing.layer_operands import draw_filters
-from byoc.testing.op_draft import DTYPES, FILLERS, WITH_AXES, OpDraft, Sizes, fills
+from byoc.testing.op_draft import DTYPES, FILLERS, WITH_AXES, OpDraft, Sizes, fills, signature_of
 from byoc.testing.recipe import ValueRange
-from core_ir.op import find_op
 from core_ir.ops.quantisation import BYTES, limits
 from core_ir.ops.quantised import QUANTISED_OPS
 from core_ir.types import DType
@@ -33,7 +32,7 @@ def fill_in(draft: OpDraft) -> None:
     """Draw every operand and attribute."""
     if draft.op in FILLERS:
         FILLERS[draft.op](draft)
-    parameters = find_op(draft.op).signature.parameters
+    parameters = signature_of(draft.op).parameters
     shape = draft.lead(WITH_AXES if draft.leader is None and _has_axes(draft.op) else ())
     for position in range(draft.arity):
         draft.follow_one_of(position, _broadcasting(shape))
@@ -45,7 +44,7 @@ def fill_in(draft: OpDraft) -> None:
 
 
 def _has_axes(op: str) -> bool:
-    return not {"axis", "axes", "perm"}.isdisjoint(find_op(op).signature.parameters)
+    return not {"axis", "axes", "perm"}.isdisjoint(signature_of(op).parameters)
 
 
 def _attribute_options(name: str, default: object, rank: int) -> Sequence[object]:
@@ -327,7 +326,7 @@ def _quantisation_attributes(draft: OpDraft) -> None:
     scales, zeros = (1 / 64, 1 / 16) if is_curved else (0.5, 0.25, 2.0), (0, 3, least + 100)
     if draft.op in _INEXACT_OPS:
         draft.attr("y_scale", _ODD_SCALES)
-    for name in find_op(draft.op).signature.parameters:
+    for name in signature_of(draft.op).parameters:
         if name in ("x_scale", "a_scale", "b_scale", "y_scale"):
             draft.attr(name, scales)
         elif name in ("x_zero", "a_zero", "b_zero", "y_zero"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from byoc.backend import EachOp, Rule
+from byoc.backend import EachOp, Rewrite, Rule
 from byoc.placement.match import RuleMatcher
 from byoc.placement.targets import TargetSet
 from byoc.testing.cases import INVALID, SIZED_OPS, Case, Subject, make_case, sized_case
@@ -17,7 +17,7 @@ from core_ir.graph import Function
 from core_ir.op import all_ops
 
 _CLAIMED_PER_CASE = 16
-_DRAWN_PER_CASE = {Rule: 80, EachOp: 20}
+_DRAWN_PER_CASE = {Rule: 80, Rewrite: 80, EachOp: 20}
 
 Feature = tuple[str, int]
 
@@ -32,18 +32,19 @@ class Selection:
 def subjects_of(target_set: TargetSet, sizes: Sequence[int]) -> list[Subject]:
     (candidate,) = target_set.targets
     subjects = []
-    for rule in candidate.rules:
-        if isinstance(rule, Rule):
+    for rule in (*candidate.rules, *candidate.rewrites):
+        if not isinstance(rule, EachOp):
             subjects.append(Subject(rule.name, rule, rule.pattern, sizes))
         else:
-            ops = filter(candidate.target.allows, all_ops())
+            own = (custom.name for custom in candidate.backend.custom_ops)
+            ops = filter(candidate.target.allows, (*all_ops(), *own))
             subjects += [Subject(op, rule, pattern_of(op), sizes) for op in ops]
     return subjects
 
 
 def select(subject: Subject, target_set: TargetSet, count: int, seed: int) -> Selection:
     """Draw many graphs, and make cases of the `count` claimed ones that differ most."""
-    if isinstance(subject.rule, EachOp) and subject.name in SIZED_OPS:
+    if subject.is_op and subject.name in SIZED_OPS:
         return _select_sized(subject, target_set)
     claimed: list[tuple[Choices, set[Feature]]] = []
     reasons: Counter[str] = Counter()
@@ -91,7 +92,8 @@ def _nodes_claimed(function: Function, subject: Subject, target_set: TargetSet) 
         matcher = RuleMatcher(function, target_set.targets, target_set)
     except PluginError:  # a check that raises is a fault, which the build will meet and shrink
         return len(function.nodes)
-    if taken := sum(claim.rule is subject.rule for claim in matcher.claims.values()):
+    claims = matcher.claims.values()
+    if taken := sum(subject.rule is c.rule or subject.rule is c.rewrite for c in claims):
         return taken
     reasons = (why.text for by_target in matcher.declined.values() for why in by_target.values())
     return next(reasons, "another rule took it first")

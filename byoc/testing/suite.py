@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NoReturn
 import pytest
 
 from byoc import registry
-from byoc.backend import Rule, steps_allowed, tolerance_of
+from byoc.backend import steps_allowed, tolerance_of
+from byoc.frontend.custom_ops import definition_of
 from byoc.placement.targets import TargetSet, ops_of
 from byoc.report import ByocWarning
 from byoc.target import Target
@@ -29,6 +30,7 @@ from byoc.testing.failure import describe, shrink_case
 from byoc.testing.graphs import LAYOUT, Layout
 from byoc.testing.isolated import Isolator
 from byoc.testing.library import NOT_EXPORTABLE, check_exported_library
+from byoc.testing.op_draft import is_drawable
 from byoc.testing.selection import Selection, select, subjects_of
 from core_ir.op import all_ops
 from core_ir.types import HOST, DType
@@ -42,6 +44,7 @@ _COSTLY_CASES = 3
 _CASES_PER_SYMBOLIC_CASE = 3
 
 
+@pytest.mark.filterwarnings("ignore:the target .* takes no node")
 class BackendSuite:
     """The tests of a backend. Subclass it under a name that pytest collects:
 
@@ -193,14 +196,14 @@ class _CasePool:
     def selection(self, subject: Subject) -> Selection:
         if subject not in self._selections:
             suite = self._suite
-            is_thorough = isinstance(subject.rule, Rule) or subject.name in _PRODUCTS
+            is_thorough = not subject.is_op or subject.name in _PRODUCTS
             count = suite.cases_per_rule if is_thorough else suite.cases_per_op
             self._selections[subject] = select(subject, self.target_set, count, suite.seed)
         return self._selections[subject]
 
     def sample(self, layout: Layout = Layout.ALONE) -> list[Case]:
         """Lay out the largest cases of every rule with a pattern, and of a few ops."""
-        rules = [subject for subject in self.subjects if isinstance(subject.rule, Rule)]
+        rules = [subject for subject in self.subjects if not subject.is_op]
         ops = [s for s in self.subjects if s not in rules and s.name not in SIZED_OPS]
         ops.sort(key=lambda subject: subject.name not in _PRODUCTS)
         cases = [case for rule in rules for case in self._largest(rule)[:_SAMPLED_PER_RULE]]
@@ -236,11 +239,12 @@ def _report_unreached(subject: Subject, selection: Selection) -> NoReturn:
         why = "the compiler rewrites its ops first, or check_region rejects them"
     elif selection.reasons:
         why = "; ".join(reason for reason, _ in selection.reasons.most_common(2))
-    elif unknown := sorted(ops_of(subject.pattern) - all_ops().keys()):
+    elif unknown := sorted(op for op in ops_of(subject.pattern) if not is_drawable(op)):
         why = f"{unknown[0]!r} is not a defined op. {suggest(unknown[0], all_ops(), 'Those are')}"
+        why = f"{unknown[0]!r} has no reference" if definition_of(unknown[0]) else why
     else:
         why = "no valid ONNX model could be drawn"
-    if not isinstance(subject.rule, Rule):
+    if subject.is_op:
         pytest.skip(f"not claimed: {why}")
     message = f"no case reached {subject}, so it is untested: {why}"
     warnings.warn(message, ByocWarning, stacklevel=1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from core_ir.builder import Builder
-from core_ir.compute import Tensor, compute, join, reshape
+from core_ir.compute import Tensor, compute, join, reshape, transpose
 from core_ir.dim import Dim, Symbolic, minimum, product, proves_at_most
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, as_expr, select
@@ -102,13 +102,10 @@ def _read_unsqueeze(use: Use, x: Value, *, axes: Sequence[int]) -> Results:
 
 
 @primitive("Transpose")
-def transpose(x: Tensor, *, perm: tuple[int, ...]) -> Tensor:
+def transpose_by(x: Tensor, *, perm: tuple[int, ...]) -> Tensor:
     """Axis `i` of the result is axis `perm[i]` of `x`."""
     require(sorted(perm) == list(range(x.rank)), f"{list(perm)} does not permute {x.type}")
-    return compute(
-        (x.shape[axis] for axis in perm),
-        lambda *index: x.read([index[perm.index(axis)] for axis in range(x.rank)]),
-    )
+    return transpose(x, perm)
 
 
 @reads("Transpose")

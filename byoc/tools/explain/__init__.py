@@ -109,7 +109,7 @@ def explanation_of(
         rejected=by_reason(rejections_of(partitioned.remarks)),
         near_misses=by_reason(dict.fromkeys(_near_misses(steps))),
         splits=[split for split, _ in splits_of(graph)],
-        transpositions=list(transpositions_of(graph)),
+        transpositions=[transposition for _, transposition in transpositions_of(graph)],
         suggestions=suggestions_for(build, module, graph) if suggest else [],
         warnings=warnings_of(partitioned, target_set),
         inputs=[tensor_info(graph, value) for value in graph.function.params],

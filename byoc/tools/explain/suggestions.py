@@ -17,6 +17,7 @@ from byoc.support.wording import counted, percent
 from byoc.target import Target
 from byoc.tools.explain.graph import PlacedGraph
 from byoc.tools.explain.reasons import splits_of
+from byoc.tools.explain.transpositions import transpositions_of
 from core_ir.errors import OptionError, PluginError, UnsupportedError
 from core_ir.graph import IRModule
 from core_ir.near_miss import listed
@@ -167,10 +168,13 @@ def _combinations(
     placer: WhatIfPlacer, alone: Mapping[tuple[str, str], WhatIf], before: Mapping[str, Outcome]
 ) -> Iterator[WhatIf]:
     """Yield sets of a few ops between two regions, if together they save more than each does."""
+    added = dict(transpositions_of(placer.baseline))  # these go once the ops between them are taken
     blocking = Counter(
         (split.target, ops)
         for split, nodes in splits_of(placer.baseline)
-        if 1 < len(ops := tuple(sorted({node.op for node in nodes}))) <= _MOST_OPS_AT_ONCE
+        if 1
+        < len(ops := tuple(sorted({n.op for n in nodes if n not in added})))
+        <= _MOST_OPS_AT_ONCE
         and all((split.target, op) in alone for op in ops)
     )
     for (target, ops), _ in blocking.most_common(_MOST_COMBINATIONS):

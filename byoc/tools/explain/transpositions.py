@@ -22,8 +22,8 @@ class Transposition:
     reason: str
 
 
-def transpositions_of(graph: PlacedGraph) -> Iterator[Transposition]:
-    """Yield each added transposition, with who needs each of the two layouts."""
+def transpositions_of(graph: PlacedGraph) -> Iterator[tuple[Node, Transposition]]:
+    """Yield each Transpose that was added, with who needs each of the two layouts."""
     causes = _channels_last_values(graph)
     for node in graph.nodes:
         if node.op != "Transpose" or node.origins:
@@ -36,7 +36,7 @@ def transpositions_of(graph: PlacedGraph) -> Iterator[Transposition]:
         else:
             continue
         reason = f"{cause} on {cause.target} computes channels last, and {other}"
-        yield Transposition(value.name, str(node.target), graph.bytes_of([value]), reason)
+        yield node, Transposition(value.name, str(node.target), graph.bytes_of([value]), reason)
 
 
 def _channels_last_values(graph: PlacedGraph) -> dict[Value, Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from byoc.building.warnings import warnings_of
 from byoc.driver import configure
 from byoc.frontend.source import Source
 from byoc.passes import SIMPLIFY
+from byoc.placement.partition import with_origins
+from byoc.placement.place import place
 from byoc.report import warn_of
 from byoc.running.comparison import Status, Verdict, worst
 from byoc.running.inputs import Devices, Inputs, LoadOptions
@@ -38,10 +41,10 @@ from byoc.tools.verify.reference import (
 )
 from byoc.tools.verify.runner import BackendUnderTest, Runner
 from core_ir.dim import Symbol
-from core_ir.errors import OptionError
+from core_ir.errors import OptionError, UnsupportedError
 from core_ir.graph import CALL, Function, IRModule, Node
 from core_ir.ops.quantisation import ONNX
-from core_ir.rewrite import origins_of
+from core_ir.rewrite import inline_fused, map_functions, origins_of
 from core_ir.types import Array, DType, Origin, TensorType
 from json_runtime.format.records import described
 
@@ -120,7 +123,7 @@ def verify(
         verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision, steps)
     outputs = dict(zip(names, verdicts, strict=True))
     if not findings and not all(verdict.passes for verdict in verdicts):
-        findings = [_whole_model_finding(work, outputs, expected, precision)]
+        findings = [_whole_model_finding(build, work, outputs, expected, precision)]
     unstable = (name for name, v in outputs.items() if v.details == FLOAT16_PRECISION)
     warnings += [f"the output {name!r} {FLOAT16_PRECISION}" for name in unstable]
     warnings += _coverage_warnings(build, partitioned.module, checker.checks)
@@ -158,27 +161,40 @@ def _coverage_warnings(
 
 
 def _whole_model_finding(
-    work: Workload, outputs: Mapping[str, Verdict], expected: list[Array], precision: str
+    build: Build,
+    work: Workload,
+    outputs: Mapping[str, Verdict],
+    expected: list[Array],
+    precision: str,
 ) -> Finding:
-    """Explain a wrong model whose regions are all right, by the pass that changed it, if any."""
+    """Explain a wrong model whose regions are all right, by what changed its meaning, if any."""
     name, verdict = next(item for item in outputs.items() if not item[1].passes)
     cause = "Each region is right by itself, but the model as a whole fails."
     if verdict.status != "wrong":
         return Finding(verdict.status, None, f"{cause}\n{verdict.details}")
-    for step, module in _after_each_pass(work.module):
+    for blame, module in _after_each_step(build, work.module):
         got, _ = run_reference(module, work.feeds, EVALUATOR)
         verdicts = compare_allowing_rounding(module, work.feeds, got, expected, precision, 0)
         if not worst(verdicts).passes:
-            cause = f"No backend is to blame: the model differs from the reference after {step}."
+            cause = blame
             break
     return Finding("wrong", None, f"{cause}\nThe output {name!r} {verdict.details}")
 
 
-def _after_each_pass(module: IRModule) -> Iterator[tuple[str, IRModule]]:
-    yield "its import", module
+def _after_each_step(build: Build, module: IRModule) -> Iterator[tuple[str, IRModule]]:
+    """Yield a model after each pass, and placed with each rewrite alone, with whom that blames."""
+    ours = "No backend is to blame: the model differs from the reference after"
+    yield f"{ours} its import.", module
     for simplification in SIMPLIFY:
         module = simplification(module)
-        yield f"the pass {simplification.__name__}", module
+        yield f"{ours} the pass {simplification.__name__}.", module
+    for candidate in (candidate for tier in build.target_set.tiers for candidate in tier):
+        for rewrite in candidate.rewrites:
+            targets = (replace(candidate, rewrites=(rewrite,)),)
+            alone = replace(build.target_set, targets=targets, pins={})
+            with suppress(UnsupportedError):
+                blame = f"The rewrite {rewrite.name!r} of {candidate.name!r} changes the results."
+                yield blame, map_functions(place(with_origins(module), alone), inline_fused)
 
 
 class RegionChecker(Reference):

@@ -15,6 +15,7 @@ import numpy as np
 from onnx import ModelProto
 
 from byoc.backend import tolerance_of
+from byoc.frontend.custom_ops import CustomEvaluator, reference_for
 from byoc.frontend.export import hidden_sizes, to_onnx
 from byoc.frontend.files import IR_TEXT, format_of
 from byoc.frontend.source import Source
@@ -24,7 +25,6 @@ from byoc.running.comparison import Verdict, compare, relative_errors
 from byoc.running.workload import sizes_of
 from core_ir.dim import Symbol
 from core_ir.errors import ByocError, OptionError, UnsupportedError
-from core_ir.evaluate import Evaluator
 from core_ir.graph import EXECUTOR_OPS, MAIN, Constant, Function, IRModule, Node
 from core_ir.rewrite import expand_composites, map_functions, without_dead_nodes
 from core_ir.types import Array, DType, TensorType
@@ -76,11 +76,11 @@ def run_reference(module: IRModule, feeds: Mapping[str, Array], reference: str) 
     return Reference(module.functions, sizes).function(main, arguments), EVALUATOR
 
 
-class Reference(Evaluator):
-    """The evaluator, with onnxruntime for the ops that have no definition."""
+class Reference(CustomEvaluator):
+    """The evaluator, with onnxruntime for the ops that neither byoc nor a backend can evaluate."""
 
     def node(self, node: Node, arrays: Sequence[Array | None]) -> list[Array]:
-        if not node.foreign:
+        if not node.foreign or reference_for(node):
             return [np.asarray(array) for array in super().node(node, arrays)]
         given = {
             value: array

@@ -7,13 +7,16 @@ from hypothesis import strategies as st
 
 import byoc
 from byoc import Reject, Rule
+from byoc.driver import configure
 from core_ir.evaluate import evaluate
 from core_ir.pattern import const, maybe, op, optional, value
-from core_ir.text import parse
+from core_ir.text import parse, to_text
+from support import priced
 from support.adapting import built, nodes_of, regions
 from support.backends import backend, build, only, reasons, registered
 from support.explaining import explain
 from support.host import Graph, assert_close
+from support.quantised import residual_network
 
 TO_FIRST, TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 WINDOW = {"kernel_shape": (2, 2), "strides": (1, 1), "dilations": (1, 1), "pads": (0, 0, 1, 1)}
@@ -141,6 +144,31 @@ def test_pins_and_plans(tmp_path):
     assert regions(built(g, [y], target, plan=plan)) == expected
 
 
+def test_a_search_places_a_layer_where_it_is_quicker_with_its_transpositions(monkeypatch):
+    g = Graph()
+    text = to_text(g.module(g.add("MaxPool", conv(g, image(g)), **WINDOW)))
+    prices = {"npu": {"Conv": 1, "MaxPool": 40}, "host": {"Conv": 50, "MaxPool": 2, "Transpose": 1}}
+    with priced.priced(monkeypatch, {"npu": {"channels_last": True}}, **prices):
+        artifact = priced.build(text, strategy="search")
+    assert regions(artifact) == ["host: Transpose", "npu: Conv'", "host: Transpose MaxPool"]
+
+
+@pytest.mark.parametrize("host", ["llvm", pytest.param("c", marks=pytest.mark.slow)])
+def test_no_kernel_of_the_host_only_transposes(host):
+    model, feeds = residual_network()
+    takes = Rule.each_op(lambda node: node.op[0] == "Q" and node.attrs.get("group", 1) == 1)
+    with registered(npu(takes)):
+        artifact = byoc.partition_and_build(model, ["npu"], host=host)
+        with byoc.load(artifact) as loaded:
+            assert_close(loaded.run(feeds), evaluate(configure().read(model), feeds))
+    assert regions(artifact)[:3] == [
+        "npu: QConv'",
+        f"{host}: Transpose QConv Transpose",
+        "npu: QAdd QAveragePool'",
+    ]
+    assert len(artifact.generated[host].calls[artifact.report.regions[1].symbol]) == 1
+
+
 def test_transposed_weights_cannot_be_replaced_at_load():
     g = Graph()
     artifact = built(g, [conv(g, image(g))], npu())
@@ -194,6 +222,13 @@ def test_explain_gives_the_reason_for_each_transposition():
         ("_conv", "host", 480, last + depthwise.format("gives")),
         ("_conv", "host", 480, last + "the model returns it channels first"),
     ]
+
+
+def test_explain_does_not_suggest_the_transpositions_that_would_go_anyway():
+    g = Graph()
+    y = conv(g, g.add("AveragePool", g.add("MaxPool", conv(g, image(g)), **WINDOW), **WINDOW))
+    suggested = [each.ops for each in explain(g.module(y), npu(only("Conv"))).suggestions]
+    assert ["AveragePool", "MaxPool"] in suggested
 
 
 STEPS = {

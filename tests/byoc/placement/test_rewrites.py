@@ -3,11 +3,10 @@
 import pytest
 
 import byoc
-from byoc import Reject, Rule
-from byoc.backend import Rewrite
+from byoc import Reject, Rewrite, Rule
 from core_ir.pattern import const, op, value
 from support.adapting import built, regions
-from support.backends import backend, only, reasons
+from support.backends import backend, only, reasons, registered
 from support.host import Graph
 
 POINTWISE = {"strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
@@ -129,3 +128,12 @@ def test_one_that_does_not_fit_says_why(replace, reason):
 def test_a_faulty_one_is_the_backends_error(rewrite, message):
     with pytest.raises(byoc.PluginError, match=message):
         built(*products(4), npu(rewrites=[rewrite]))
+
+
+def test_verify_names_the_one_that_changes_the_results():
+    g, (x,) = products(4)
+    model = g.module(g.add("Abs", x))
+    wrong = Rewrite("abs_as_square", op("Abs", value("x")), as_square)
+    with registered(npu(only("Conv", "Mul"), rewrites=[AS_CONV, wrong])):
+        (finding,) = byoc.verify(model, ["npu"]).findings
+    assert str(finding).startswith("The rewrite 'abs_as_square' of 'npu' changes the results.")
