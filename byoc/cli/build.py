@@ -54,7 +54,7 @@ def export_c(model: Path, output: Path, as_json: bool, **options: Any) -> None:
     """Write MODEL as a library of C99. Its sizes must be fixed."""
     with working(f"Exporting {model.name}"):
         exported = byoc.export_c(model, output, **options)
-    show_warnings(exported.report.warnings)
+    show_warnings(exported.warnings)
     metadata = exported.metadata
     if as_json:
         show_json(metadata)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from byoc.export.interface import Interface, check_name, example_file, header_fi
 from byoc.export.sources import TargetSources, constants_file, entry_file, sources_of
 from byoc.frontend.source import Source
 from byoc.registry import backend_class
-from byoc.report import Report, warn_of
+from byoc.report import warn_of
 from byoc.support import arguments
 from byoc.target import Target
 from core_ir.errors import OptionError
@@ -29,17 +29,23 @@ from json_runtime.format.program import Input, Output
 METADATA_VERSION = 1
 
 
-@dataclass(frozen=True)
 class Exported:
-    metadata: dict[str, Any]
-    """What `<name>.json` holds."""
-    report: Report = field(repr=False)
-    _compile: Callable[[], BuiltArtifact] = field(repr=False)
+    """What `export_c` wrote."""
+
+    def __init__(
+        self,
+        metadata: dict[str, Any],
+        artifact: BuiltArtifact | Callable[[], BuiltArtifact],
+        warnings: Sequence[str] = (),
+    ) -> None:
+        self.metadata = metadata
+        """What `<name>.json` holds."""
+        self.warnings, self._artifact = warnings, artifact
 
     @cached_property
     def artifact(self) -> BuiltArtifact:
         """The same kernels and memory plan, compiled for this machine when first asked for."""
-        return self._compile()
+        return self._artifact() if callable(self._artifact) else self._artifact
 
 
 def export_c(
@@ -80,7 +86,7 @@ def export_c(
     metadata = _metadata(interface, sources, artifact, files)
     files[f"{name}.json"] = f"{json.dumps(metadata, indent=2)}\n".encode()
     write_folder(destination, files)
-    return Exported(metadata, artifact.report, partial(build.finish, partitioned))
+    return Exported(metadata, partial(build.finish, partitioned), artifact.report.warnings)
 
 
 def _frugal(host: Target) -> Target:

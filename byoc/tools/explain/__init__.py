@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -228,17 +228,17 @@ class Explanation:
     rejected: list[RejectionGroup]
     near_misses: list[RejectionGroup]
     splits: list[RegionSplit]
-    transpositions: list[Transposition]
+    transpositions: list[Transposition] = field(default_factory=list, kw_only=True)
     suggestions: list[Suggestion]
     warnings: list[str]
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     steps: list[OfferedOp]
-    written: dict[str, WrittenNode]
+    written: dict[str, WrittenNode] = field(default_factory=dict, kw_only=True)
     """The ONNX nodes that the steps came from, as the file has them, by name."""
     removed: dict[str, str]
     """The types of the ONNX nodes that were folded, simplified away or never needed, by name."""
-    times: Times | None
+    times: Times | None = None
     """What the profile measured, if one was given."""
 
     def to_dict(self) -> dict[str, Any]:

@@ -108,9 +108,9 @@ class Profile:
     threads: int
     runs: int
     inputs: Mapping[str, TensorType]
-    open_sizes: Mapping[str, int]
+    open_sizes: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     """What the inputs made of the sizes that the build left open."""
-    targets: Mapping[str, str]
+    targets: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """How each backend that ran was asked for, by its name."""
     seconds: float
     """Of a normal run, in which no step is timed."""

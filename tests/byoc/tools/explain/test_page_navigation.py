@@ -126,7 +126,7 @@ def test_back_forward_and_a_reload_return_to_the_place(page):
 @pytest.mark.parametrize(
     ("address", "shown"),
     [
-        ("#node=last", "Relu"),
+        ("#node=last", "← OverviewRelulast"),
         ("#region=4", "Region #4"),
         ("#input=flag", "Model input"),
         ("#list=target.0", "On npu"),
