@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from byoc.registry import hookimpl, register, unregister
     from byoc.report import ByocWarning
     from byoc.search.settings import Search
+    from byoc.session import InferenceSession
     from byoc.target import Target
     from byoc.tools.explain import explain
     from byoc.tools.profile import profile
@@ -39,6 +40,7 @@ __all__ = [
     "ByocError",
     "ByocWarning",
     "CustomOp",
+    "InferenceSession",
     "InputError",
     "ModelError",
     "OptionError",
@@ -72,6 +74,7 @@ _HOMES = {
     "byoc.registry": ("hookimpl", "register", "unregister"),
     "byoc.report": ("ByocWarning",),
     "byoc.search.settings": ("Search",),
+    "byoc.session": ("InferenceSession",),
     "byoc.target": ("Target",),
     "byoc.verification": ("verify",),
     "json_runtime": ("load",),

@@ -7,6 +7,7 @@ from typing import Any
 
 from byoc.building.build import Build, BuiltArtifact
 from byoc.building.strategy import SearchResult, Strategy
+from byoc.frontend.pytorch import ExportedProgram, OnnxProgram, as_source
 from byoc.frontend.source import Shapes, Source
 from byoc.passes.manager import PassManager
 from byoc.passes.state import checked_patterns
@@ -24,7 +25,7 @@ from json_runtime.plugin.errors import suggest
 
 
 def partition_and_build(
-    model: Source,
+    model: Source | ExportedProgram | OnnxProgram,
     targets: Iterable[Target | str] = (),
     *,
     host: Target | str = arguments.DEFAULT_HOST,
@@ -46,7 +47,8 @@ def partition_and_build(
     """Split a model among backends, and compile it.
 
     Args:
-        model: A path (ONNX, or the IR's text), a `ModelProto` or an `IRModule`.
+        model: A path (ONNX, or the IR's text), a `ModelProto`, an `IRModule`, or PyTorch's
+            `ExportedProgram` or `ONNXProgram`.
         targets: The backends that are offered the model's nodes, by priority.
         host: Takes what no target takes.
         fallback: Takes what the host lacks, with a warning. With None, the build fails instead.
@@ -66,7 +68,7 @@ def partition_and_build(
     """
     options = {name: value for name, value in locals().items() if name != "model"}
     build = configure(**options)
-    artifact = build.compile(build.read(model))
+    artifact = build.compile(build.read(as_source(model)))
     warn_of(artifact.report.warnings)
     return artifact
 

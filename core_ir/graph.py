@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from core_ir.dim import Symbol, Symbolic, symbols
-from core_ir.types import HOST, Array, Origin, TensorType, Typed
+from core_ir.types import HOST, Array, ModelMetadata, Origin, TensorType, Typed
 
 __all__ = ["Constant", "Function", "IRModule", "Node", "Origin", "Value"]
 
@@ -270,6 +270,8 @@ class IRModule:
     states: Mapping[str, str] = field(default_factory=dict)
     """For each parameter of `main` that is the last run's result, by name, that output's name.
     Only these parameters and results may be on a device."""
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    """What the model's file says of itself. No pass reads it."""
 
     @property
     def main(self) -> Function:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -141,3 +141,16 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.op} {self.node!r}"
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model's file says of itself, under onnxruntime's names."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)

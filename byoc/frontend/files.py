@@ -48,13 +48,18 @@ _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 def format_of(path: Path) -> str:
     """Tell a file's format by its start, or else its suffix: `IR_TEXT`, or ONNX's name for it."""
     head = contents_of(path, HEAD_BYTES)
-    if head.startswith(b"PK\3\4") and b"manifest.json" in head[:64]:
+    if is_artifact(head):
         raise ModelError(f"{path} is an artifact: run it, or give the model that it was built from")
     if kind := other_kind(head):
         raise ModelError(f"{path} is not an ONNX model, but {kind}")
     by_start = (name for name, start in _STARTS.items() if re.match(start, head))
     by_suffix = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
     return next(by_start, IR_TEXT if path.suffix == ".ir" else by_suffix or "protobuf")
+
+
+def is_artifact(head: bytes) -> bool:
+    """Tell an artifact by the start of its file."""
+    return head.startswith(b"PK\3\4") and b"manifest.json" in head[:64]
 
 
 def load_model(path: Path) -> onnx.ModelProto:
@@ -65,13 +70,17 @@ def load_model(path: Path) -> onnx.ModelProto:
         raise ModelError(
             f"{path} is over 2 GB: a model that large keeps its weights in other files"
         )
+    return parse_model(contents_of(path), str(path), format_)
+
+
+def parse_model(data: bytes, name: str, format_: str = "protobuf") -> onnx.ModelProto:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
-            return onnx.load_model_from_string(contents_of(path), format_)
+            return onnx.load_model_from_string(data, format_)
     except _PARSE_ERRORS as error:
         raise ModelError(
-            f"{path} is not an ONNX model, or is cut short: {_detail(error)}"
+            f"{name} is not an ONNX model, or is cut short: {_detail(error)}"
         ) from None
 
 

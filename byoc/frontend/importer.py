@@ -28,6 +28,7 @@ from byoc.frontend.protos import (
     domain_of,
     first_schema_from,
     formal_inputs,
+    metadata_of,
     newest_opset,
     opsets_of,
     with_nested,
@@ -127,7 +128,8 @@ def _import(
                 raise ModelError(f"the output {output.name!r} is {value.type}, not as declared")
         main = without_dead_nodes(Function(MAIN, params, tuple(scope.nodes), tuple(results)))
         names = tuple(output.name for output in model.graph.output)
-        module = IRModule({MAIN: main}, names, defaults, frozenset(folder.baked))
+        baked, metadata = frozenset(folder.baked), metadata_of(model)
+        module = IRModule({MAIN: main}, names, defaults, baked, metadata=metadata)
         return context.random.with_inputs(module)
 
     return _read_learning_of_sizes(read, read_inputs(inputs, defaults, shapes))

@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import Value
-from core_ir.types import Array, DType, TensorType
+from core_ir.types import Array, DType, ModelMetadata, TensorType
 
 ONNX_DOMAIN = "ai.onnx"
 """What ONNX's own domain is called in the IR. Files may also call it ""."""
@@ -42,6 +42,21 @@ def dtype_of(code: int) -> DType:
 
 def element_name(code: int) -> str:
     return str(TensorProto.DataType.Name(code)).lower()
+
+
+def metadata_of(model: onnx.ModelProto) -> ModelMetadata:
+    def text(field: str | bytes) -> str:  # protobuf gives bytes for what is not UTF-8
+        return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+    return ModelMetadata(
+        producer_name=text(model.producer_name),
+        graph_name=text(model.graph.name),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        graph_description=text(model.graph.doc_string),
+        version=model.model_version,
+        custom_metadata_map={text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )
 
 
 def value_info(name: str, type_: TensorType) -> ValueInfoProto:

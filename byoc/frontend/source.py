@@ -90,4 +90,4 @@ def _frozen(module: IRModule) -> IRModule:
         results=tuple(fixed.get(result, result) for result in main.results),
     )
     names = module.output_names or tuple(result.name for result in main.results)
-    return IRModule({MAIN: frozen}, names, kept, baked=module.baked)
+    return replace(module, functions={MAIN: frozen}, output_names=names, defaults=kept)

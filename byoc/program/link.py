@@ -99,6 +99,7 @@ def link(
         usage_of(partitioned, codes, program, store),
         versions=DEVICES.versions_of(program.devices) | RUNTIMES.versions_of(runtimes),
         executable=executable,
+        metadata=partitioned.metadata,
     )
 
 

@@ -90,6 +90,7 @@ class Model:
     ) -> None:
         program = artifact.program
         self.inputs, self.outputs = program.fed_inputs, program.returned_outputs
+        self.metadata = artifact.metadata
         self.threads, self._executor = threads, artifact.executor
         self._bind_inputs = InputBinder(self.inputs, constants)
         with ExitStack() as cleanup:

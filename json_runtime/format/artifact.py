@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from core_ir.errors import ArtifactError, ModelError, OptionError
-from core_ir.types import HOST
+from core_ir.types import HOST, ModelMetadata
 from json_runtime.format.archive import read_archive, write_archive
 from json_runtime.format.constants import ConstantStore, StoredConstant
 from json_runtime.format.executable import Executable, FrameLayout
@@ -70,6 +70,7 @@ class Artifact:
     """Of each of `packages`, by its own name."""
     executable: Executable | None = field(default=None, kw_only=True, repr=False)
     """The compiled Program. Without one, it is interpreted."""
+    metadata: ModelMetadata = field(default_factory=ModelMetadata, kw_only=True, repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file. If that fails, whatever was at `path` stays as it was."""
@@ -116,6 +117,7 @@ class _Manifest(Record, frozen=True):
     functions: dict[str, dict[str, MemoryUsage]]
     versions: dict[str, str] = {}  # noqa: RUF012 - msgspec copies it for each record
     machine: _ModuleEntry | None = None
+    metadata: ModelMetadata = ModelMetadata()
 
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
@@ -140,6 +142,7 @@ def _manifest_of(artifact: Artifact) -> _Manifest:
         {name: dict(usage) for name, usage in artifact.functions.items()},
         dict(artifact.versions),
         _ModuleEntry.of(artifact.executable.machine) if artifact.executable else None,
+        artifact.metadata,
     )
 
 
@@ -170,6 +173,7 @@ def _from_members(members: Mapping[str, memoryview]) -> Artifact:
         manifest.functions,
         versions=manifest.versions,
         executable=executable(manifest.machine) if manifest.machine else None,
+        metadata=manifest.metadata,
     )
 
 

@@ -12,6 +12,9 @@ from functools import partial
 import numpy as np
 import onnxruntime as ort
 
+# By its first name, since a program may have put byoc's class in its place.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
 from core_ir.errors import PluginError, RunError, UnsupportedError
 from core_ir.types import Array
 from json_runtime import Runtime, RuntimeModule
@@ -99,11 +102,11 @@ class Session:
             name: ort.OrtValue.ortvalue_from_numpy(np.asarray(data, order="C"))
             for name, data in constants.items()
         }
-        self._session: ort.InferenceSession | None = self._opened()
+        self._session: InferenceSession | None = self._opened()
         after_fork(self, Session._abandon)
 
     @property
-    def current(self) -> ort.InferenceSession:
+    def current(self) -> InferenceSession:
         self._session = self._session or self._opened()
         return self._session
 
@@ -113,7 +116,7 @@ class Session:
         inputs, outputs = self.current.get_inputs(), self.current.get_outputs()
         return Entry([i.name for i in inputs], [o.name for o in outputs], self._spec.sizes)
 
-    def _opened(self) -> ort.InferenceSession:
+    def _opened(self) -> InferenceSession:
         options = _options(self._spec, self._threads)
         options.add_session_config_entry("session.disable_prepacking", str(int(not self._packs)))
         if self._weights:
@@ -124,7 +127,7 @@ class Session:
         elif not self._spec.repack:
             _share(options, self._weights)
         try:
-            return ort.InferenceSession(
+            return InferenceSession(
                 self._spec.model, options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # onnxruntime's errors have no base class of their own

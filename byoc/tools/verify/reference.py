@@ -22,6 +22,7 @@ from byoc.frontend.source import Source
 from byoc.passes.float16 import has_float16, widen_float16
 from byoc.running.allowance import less_allowance
 from byoc.running.comparison import Verdict, compare, relative_errors
+from byoc.running.onnxruntime import onnxruntime_session
 from byoc.running.workload import sizes_of
 from core_ir.dim import Symbol
 from core_ir.errors import ByocError, OptionError, UnsupportedError
@@ -136,7 +137,7 @@ def _run_in_onnxruntime(
         options.add_external_initializers(list(outside), weights)
     try:
         source = model.SerializeToString() if isinstance(model, ModelProto) else os.fspath(model)
-        session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+        session = onnxruntime_session(source, options)
         return list(session.run(None, dense(feeds)))
     except Exception as error:  # onnxruntime's errors have no base class of their own
         raise UnsupportedError(f"onnxruntime says: {' '.join(str(error).split())}") from None
