@@ -8,11 +8,21 @@ from string import Template
 from typing import TypeAlias, cast
 
 from byoc.codegen.c.compiler import INTERFACE
-from byoc.codegen.c.syntax import INDENT, Lines, element_type, is_identifier, listed, pointer_type
+from byoc.codegen.c.syntax import (
+    INDENT,
+    Lines,
+    element_type,
+    is_identifier,
+    listed,
+    literal,
+    pointer_type,
+)
+from byoc.export.scales import quantisation_of
 from core_ir.errors import OptionError, UnsupportedError
+from core_ir.graph import Function
 from core_ir.types import HOST, Array, DType
-from json_runtime.format.constants import ConstantStore
-from json_runtime.format.program import Constant, Input, Output, Program, Scratch
+from json_runtime import Artifact
+from json_runtime.format.program import Call, Constant, Input, Output, Scratch, walk
 from json_runtime.system.allocation import align_up
 
 Memory: TypeAlias = int | str
@@ -70,7 +80,9 @@ def check_name(name: object) -> None:
 class Interface:
     """The C names and types of an exported model's functions, tensors and memory."""
 
-    def __init__(self, name: str, program: Program, store: ConstantStore, is_packed: bool) -> None:
+    def __init__(self, name: str, artifact: Artifact, main: Function, is_packed: bool) -> None:
+        """`main` is the model as it was before partitioning."""
+        program, store = artifact.program, artifact.constants
         self.name, self.program, self.is_packed = name, program, is_packed
         self.devices = program.devices
         if odd := [device for device in self.devices if not is_identifier(device)]:
@@ -85,6 +97,11 @@ class Interface:
             for n, position in enumerate(i for i in positions if i not in kept)
         }
         """The parameter for each other input and output, by its position."""
+        values = zip((*inputs, *outputs), (*main.params, *main.results), strict=True)
+        self.quantisations = {i: q for i, value in values if (q := quantisation_of(main, value))}
+        """Of the inputs and outputs that have one, likewise."""
+        self.layers = [each for each in walk(program.instructions) if isinstance(each, Call)]
+        """The calls that the hooks tell of, by their numbers."""
         self.constants: dict[int, str] = {}
         """The array for each constant, likewise. Equal ones share an array."""
         self.arrays: dict[str, Array] = {}
@@ -167,6 +184,11 @@ def _sizes(interface: Interface) -> Iterator[str]:
     for position, port in interface.ports.items():
         macro, type_ = interface.macro(f"{port}_bytes"), program.buffers[position].type
         yield f"#define {macro} {type_.nbytes} /* {type_} */"
+        if position in interface.quantisations:
+            scale, zero_point = interface.quantisations[position]
+            yield f"#define {interface.macro(f'{port}_scale')} {literal(scale, DType.FLOAT32)}"
+            yield f"#define {interface.macro(f'{port}_zero_point')} ({zero_point})"
+    yield f"#define {interface.macro('layers')} {len(interface.layers)}"
 
 
 def _declarations(interface: Interface) -> Iterator[str]:
@@ -185,6 +207,13 @@ def _declarations(interface: Interface) -> Iterator[str]:
             "/* The same, with its arguments in order in `buffers`. The rest may be NULL. */\n"
             f"{interface.packed_signature};"
         )
+    yield (
+        f"#ifdef {interface.macro('layer_hooks')}\n"
+        f"/* Yours to define. {interface.name}.json names the nodes of each layer. */\n"
+        f"void {interface.name}_before_layer(int layer);\n"
+        f"void {interface.name}_after_layer(int layer);\n"
+        "#endif"
+    )
 
 
 def _state(interface: Interface) -> str:

@@ -25,6 +25,18 @@ from json_runtime.format.program import (
 _IS_WELL = "status == 0"
 
 
+def layer_macro(interface: Interface) -> str:
+    """The definition of `LAYER`, which calls a kernel, between the hooks if those are on."""
+    before, after = (f"{interface.name}_{when}_layer(n)" for when in ("before", "after"))
+    return (
+        f"#ifdef {interface.macro('layer_hooks')}\n"
+        f"#define LAYER(n, call) if ({_IS_WELL}) {before}, status = (call), {after}\n"
+        "#else\n"
+        f"#define LAYER(n, call) if ({_IS_WELL}) status = (call)\n"
+        "#endif"
+    )
+
+
 class RunWriter:
     """Writes the statements of a run into `lines`. They leave its result in `status`."""
 
@@ -33,6 +45,7 @@ class RunWriter:
         self.lines = Lines()
         self._interface, self._program, self._kernel = interface, interface.program, kernel
         self._numbers = itertools.count()
+        self._layers = itertools.count()  # calls are met in the order of `Interface.layers`
         self._memories: dict[Memory, tuple[str, str]] = {HOST: ("workspace", "")}
         """The pointer to each, and its qualifier."""
         for position, name in (interface.ports | interface.constants).items():
@@ -83,7 +96,8 @@ class RunWriter:
 
     def _call(self, call: Call) -> None:
         arguments = [*map(self._pointer, call.buffers), *map(str, call.dims)]
-        self._step(self._kernel(call.symbol, arguments))
+        kernel = self._kernel(call.symbol, arguments)
+        self.lines.add(f"LAYER({next(self._layers)}, {kernel});")
 
     def _copy(self, source: int, target: int, row: str = "") -> None:
         """Copy a buffer into another, or into this row of it. A download waits for its result."""

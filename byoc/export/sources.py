@@ -18,17 +18,25 @@ from byoc.codegen.c.syntax import (
 )
 from byoc.codegen.c.unit import HANDLE, UNPACKED
 from byoc.export.interface import Interface
-from byoc.export.run import RunWriter, device_handle, device_memory, driver_call
+from byoc.export.run import RunWriter, device_handle, device_memory, driver_call, layer_macro
 from core_ir.errors import UnsupportedError
 from core_ir.types import HOST, Array, DType
-from json_runtime.format.program import Call, walk
 from json_runtime.module import CSource, RuntimeModule
 from json_runtime.system.allocation import ALIGNMENT
 
+LIBRARIES = "libraries"
+"""The folder of the plugins' own files."""
 _ALIGNED = f"""\
 /* A plugin's functions may rely on this. Define it for a compiler that spells it otherwise. */
 #ifndef BYOC_ALIGNED
 #define BYOC_ALIGNED __attribute__((aligned({ALIGNMENT})))
+#endif"""
+_PLACED = """\
+/* Define {0} as a string, to name the linker's section for the weights. */
+#ifdef {0}
+#define PLACED __attribute__((section({0})))
+#else
+#define PLACED
 #endif"""
 
 
@@ -73,7 +81,7 @@ class TargetSources:
 
     @property
     def _folder(self) -> str:
-        return f"libraries/{self.label}"
+        return f"{LIBRARIES}/{self.label}"
 
     @property
     def _is_driver(self) -> bool:
@@ -114,18 +122,19 @@ def constants_file(interface: Interface, sources: Sequence[TargetSources]) -> st
     aligned = _read_by_libraries(interface, sources)
     definitions = [
         ("BYOC_ALIGNED " if name in aligned else "")
-        + f"{_declaration(name, array)} = {{\n{_initialiser(array)}\n}};"
+        + f"PLACED {_declaration(name, array)} = {{\n{_initialiser(array)}\n}};"
         for name, array in interface.arrays.items()
     ]
     includes = "#include <math.h>\n#include <stdint.h>"
-    return "\n\n".join([includes, *([_ALIGNED] if aligned else []), *definitions])
+    placed = _PLACED.format(interface.macro("weights_section"))
+    return "\n\n".join([includes, placed, *([_ALIGNED] if aligned else []), *definitions])
 
 
 def _read_by_libraries(interface: Interface, sources: Sequence[TargetSources]) -> set[str]:
     """The arrays that a vendor's functions read, and that must therefore be aligned."""
     program = interface.program
     symbols = {symbol for s in sources if s.code.headers for symbol in s.module.symbols}
-    calls = (c for c in walk(program.instructions) if isinstance(c, Call) and c.symbol in symbols)
+    calls = (call for call in interface.layers if call.symbol in symbols)
     roots = {program.root(position) for call in calls for position in call.buffers}
     return {name for position, name in interface.constants.items() if position in roots}
 
@@ -156,6 +165,7 @@ def entry_file(interface: Interface, sources: Sequence[TargetSources]) -> str:
         f'#include "{interface.name}.h"',
         "\n".join(f"extern {_declaration(name, array)};" for name, array in arrays),
         "\n".join(prototypes),
+        layer_macro(interface),
         *([_load(interface), _unload(interface)] if interface.devices else []),
         function(interface.run_signature, str(run), "return (int)status;"),
         _packed(interface) if interface.is_packed else "",

@@ -34,7 +34,7 @@ from core_ir.pattern import (
 from core_ir.rewrite import Site, map_functions, on, rewired, rewrite, without_dead_nodes
 from core_ir.types import Array, DType
 
-_REARRANGEMENTS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+REARRANGEMENTS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SUM_LIMIT = 2**31 - 1
 
 
@@ -99,7 +99,7 @@ class _Quantised:
 def _rearrange_integers(site: Site) -> Value | None:
     """Move a reshape or a transposition in front of its DequantizeLinear."""
     root = site.root
-    x = _Quantised.behind(site, root.operands[0]) if root.op in _REARRANGEMENTS else None
+    x = _Quantised.behind(site, root.operands[0]) if root.op in REARRANGEMENTS else None
     if x is None or (x.scale.size > 1 and root.op != "Transpose"):
         return None
     site.replaced, site.origins = (x.node, root), root.origins

@@ -346,6 +346,7 @@ def resized(x: QuantisedTensor, *, y: Requantisation, **attrs: Any) -> Tensor:
     return resize.resize(y.converted_tensor(x), **attrs)
 
 
-QUANTISED_OPS = tuple(ACTIVATIONS)
+QUANTISED_OPS = dict(ACTIVATIONS)
+"""Each, with the names of the operands whose scales are its attributes."""
 ROUNDING_OPS = frozenset([*QUANTISED_OPS, "QuantizeLinear"])
 """The ops that round to a quantised type: each has a `rounding`, and gets a tolerance."""
