@@ -34,11 +34,13 @@ from core_ir.op import find_op
 from core_ir.reference import evaluate_tensors
 from core_ir.shapes import require_extent_broadcasts, same
 from core_ir.types import Array, TensorType
-from core_ir.verify import device_faults
+from core_ir.verify import device_faults, port_faults
 
 
 def evaluate(module: IRModule, feeds: Mapping[str, Array]) -> list[Array]:
     """Run a model. Its outputs are row-major, and the caller's own."""
+    for fault in port_faults(module):
+        raise ModelError(fault)
     names = [param.name for param in module.main.params]
     given = {name: default.data for name, default in module.defaults.items()} | dict(feeds)
     for name in [*given, *names]:

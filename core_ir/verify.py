@@ -269,11 +269,8 @@ def _unbound_sizes(function: Function, known: set[Symbol], module: IRModule) -> 
 
 
 def _uses_values_where_they_are(module: IRModule) -> Faults:
-    if main := module.functions.get(MAIN):
-        homes = {position: param.device for param, position in module.state_results.items()}
-        ends = [(param, HOST) for param in main.params if param.name not in module.states]
-        ends += [(result, homes.get(n, HOST)) for n, result in enumerate(main.results)]
-        yield from (f"function {MAIN!r}: {f}" for f in _misplaced("the model's caller", ends))
+    if MAIN in module.functions:
+        yield from (f"function {MAIN!r}: {fault}" for fault in port_faults(module))
     for name, function in module.functions.items():
         yield from (f"function {name!r}: {f}" for f in device_faults(function, module.functions))
 
@@ -345,6 +342,15 @@ _MODULE_RULES: tuple[Callable[[IRModule], Faults], ...] = (
     _uses_values_where_they_are,
     _has_one_constant_per_name,
 )
+
+
+def port_faults(module: IRModule) -> Iterator[str]:
+    """The inputs and outputs that are not on the host or, for a state, where that lives."""
+    main = module.main
+    homes = {position: param.device for param, position in module.state_results.items()}
+    ends = [(param, HOST) for param in main.params if param.name not in module.states]
+    ends += [(result, homes.get(n, HOST)) for n, result in enumerate(main.results)]
+    yield from _misplaced("the model's caller", ends)
 
 
 def device_faults(function: Function, callees: Mapping[str, Function]) -> Iterator[str]:

@@ -27,7 +27,6 @@ MISMATCHED = {
     "dft_inverse(_opset19)?$": "it expects float32's rounding errors where the result is 0",
     "logsoftmax_small_log_probability.*expanded(_ver18)?$": "its graph takes log(1 + a tiny x)",
     "geglu(_approximate_none|_float16)?(_expanded)?$": "1 + erf(x) cancels where x is far below 0",
-    "attention_4d_causal_fp16_expanded$": "two elements differ in their last two bits",
 }
 
 

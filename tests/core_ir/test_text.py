@@ -134,10 +134,7 @@ def in_main(line):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            "model",
-            "line 1, column 1: expected 'const', 'func', 'baked' or 'outputs', found 'model'",
-        ),
+        ("model", "line 1, column 1: expected 'const', 'func', 'baked', 'outputs' or 'state'"),
         ("func main() {", "line 1, column 14: expected a node or 'return', found the end"),
         ("func f() { return } func f() { return }", "column 21: 'f' is defined twice"),
         ("func f(%x: float[2])", "column 12: expected a type, found 'float[2])'"),

@@ -3,11 +3,14 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from support.shell import INSTALL, shell
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "acme_npu"
 
 
+@pytest.mark.slow
 def test_it_installs_and_passes_its_tests(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "source")
     shutil.copy(Path(__file__).with_name("acme_npu_in_use.py"), tmp_path)

@@ -233,7 +233,7 @@ def test_an_endless_loop_holds_no_more_memory_as_it_goes_and_can_be_interrupted(
 @everywhere
 def test_closing_frees_the_workspace_without_waiting_for_the_collector(options, no_collection):
     def mappings():
-        return [each for each in gc.get_objects() if isinstance(each, mmap.mmap)]
+        return [each for each in gc.get_objects() if issubclass(type(each), mmap.mmap)]
 
     artifact, before = built(BRANCH, **options), mappings()
     with byoc.load(artifact) as model:

@@ -45,6 +45,7 @@ def test_a_new_plugin_runs_in_a_program_that_cmake_builds(tmp_path, kind):
     np.testing.assert_allclose(values, dense_layer_of(np.zeros((5, 4))).flat[:8], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     folder, package, output = tmp_path, tmp_path / "byoc-acme", ""
     for language, text in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL, re.S):

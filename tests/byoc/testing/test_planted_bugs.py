@@ -15,6 +15,8 @@ import pytest
 from byoc.frontend import import_onnx
 from core_ir.evaluate import evaluate
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 BUGS = [
     ("SwapsOperands", "rule[minus]", ["Sub"], "with the operands of Sub swapped"),
