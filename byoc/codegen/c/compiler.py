@@ -109,14 +109,21 @@ def compile_unit(
 ) -> list[RuntimeModule]:
     """Compile a unit's kernels with a library, to one module. With no kernel there is none.
 
-    An export compiles only to find the global names that it must prefix. A driver keeps its own.
+    An export compiles only to find the global names that it must prefix, which a header may
+    define too. A driver keeps its own.
     """
     if not unit.symbols:
         return []
     text = unit.text([INTERFACE, *_headers_of(library)])
     runtime = "reentrant_library" if library.reentrant else "shared_library"
-    needs_names = not is_driver and any(name.endswith(".c") for name in _files_of(library))
-    module = _compile(library, runtime, {_KERNELS: text.encode()}, needs_names)
+    needs_names = not is_driver and bool(_files_of(library))
+    try:
+        module = _compile(library, runtime, {_KERNELS: text.encode()}, needs_names)
+    except PluginError as error:
+        if not (_is_exporting.get() and needs_names):
+            raise
+        advice = "A Library with board_only=True is exported without being compiled."
+        raise PluginError(f"{error}\n{advice}") from None
     module = replace(module, symbols=unit.symbols, messages=unit.messages.table)
     c_source = replace(_c_source(unit, library, module), is_driver=is_driver)
     return [replace(module, sources={".c": text}, c_source=c_source)]

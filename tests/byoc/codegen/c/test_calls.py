@@ -261,13 +261,21 @@ def export_and_run(backend, folder, *firmware):
     return exported
 
 
-def test_a_header_alone_is_exported_without_a_compiler(tmp_path, monkeypatch):
+def test_what_a_header_only_declares_is_left_to_the_firmware(tmp_path):
     backend = from_the_manual(tmp_path, SUBMIT, "Streaming")
-    with monkeypatch.context() as patch:
-        patch.setenv("CC", "there-is-none")
-        exported = export_and_run(backend, tmp_path / "net", tmp_path / "acme.c")
+    exported = export_and_run(backend, tmp_path / "net", tmp_path / "acme.c")
     with pytest.raises(byoc.PluginError, match=r"(?s)undefined .*acme_submit"):
         exported.artifact  # noqa: B018
+
+
+def test_what_a_header_defines_gets_the_prefix_so_two_models_link(tmp_path):
+    backend = from_the_manual(tmp_path, SUBMIT, "Streaming")
+    backend.library = Library(headers=[(tmp_path / "acme.c").rename(tmp_path / "whole.h")])
+    backend.library = replace(backend.library, sources=[tmp_path / "acme_stream.h"])
+    with registered(backend):
+        other = byoc.export_c(parse(CHAIN), tmp_path / "other", [backend.name], name="other")
+    sources = [tmp_path / "other" / name for name in other.metadata["sources"]]
+    export_and_run(backend, tmp_path / "net", *sources)
 
 
 def test_sources_that_call_the_board_are_exported_with_a_prefix(tmp_path):
@@ -280,15 +288,17 @@ def test_sources_that_call_the_board_are_exported_with_a_prefix(tmp_path):
     assert b"model_acme_submit" in (tmp_path / "net" / "run").read_bytes()
 
 
-def test_sources_that_compile_only_for_the_board_are_exported_if_they_say_so(tmp_path):
+def test_sources_that_compile_only_for_the_board_are_exported_if_they_say_so(tmp_path, monkeypatch):
     source = f"#ifndef BOARD\n#error no board\n#endif\n{SUBMIT}"
     backend = from_the_manual(tmp_path, source, "Streaming")
     backend.library = replace(backend.library, sources=[tmp_path / "acme.c"])
-    with pytest.raises(byoc.PluginError, match="no board"):
+    with pytest.raises(byoc.PluginError, match=r"(?s)no board.*board_only=True"):
         export_and_run(backend, tmp_path / "net")
     assert not (tmp_path / "net").exists(), "the host does not take over"
 
     backend.library = replace(backend.library, board_only=True)
+    monkeypatch.setenv("CC", "there-is-none")
     assert "driver_streaming_0.c" in export_and_run(backend, tmp_path / "net").metadata["sources"]
+    monkeypatch.delenv("CC")
     with pytest.raises(byoc.PluginError, match="board_only: the model can be exported"):
         build(backend, CHAIN)
