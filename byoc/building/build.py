@@ -16,10 +16,10 @@ from byoc.frontend.source import Shapes, Source
 from byoc.generated import Generated
 from byoc.passes import SIMPLIFY
 from byoc.passes.manager import PassManager
-from byoc.passes.quantised import set_rounding
+from byoc.passes.quantised import group_quantised, set_rounding
 from byoc.passes.state import check_state, mark_state, successors
 from byoc.placement.partition import Partitioned, with_origins
-from byoc.placement.reading import read_for_targets
+from byoc.placement.reading import read_for_targets, wanted_apart
 from byoc.placement.replay import PartitionInput
 from byoc.placement.targets import TargetSet
 from byoc.program import choose_executor, link
@@ -86,7 +86,11 @@ class Build:
 
     def simplified(self, module: IRModule) -> IRModule:
         for simplification in progress.track(SIMPLIFY, "Simplifying"):
-            module = self.pass_manager.run(simplification, module)
+            if simplification is group_quantised and self.rounding == ONNX:
+                wanted = partial(wanted_apart, self.target_set)
+                module = self.pass_manager.run(group_quantised, module, wanted)
+            else:
+                module = self.pass_manager.run(simplification, module)
         if self.rounding != ONNX:
             module = self.pass_manager.run(set_rounding, module, self.rounding)
         check_state(module)

@@ -6,8 +6,9 @@ copied for each reader, and goes with the last.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from core_ir.evaluate import evaluate_op
 from core_ir.graph import Attrs, Constant, Function, IRModule, Node, Value
 from core_ir.ops._requantisation import ACTIVATIONS, LARGEST_STEP
 from core_ir.ops.quantisation import BYTES, ONNX, limits
-from core_ir.ops.quantised import LONGEST_MEAN, QUANTISED_OPS, ROUNDING_OPS
+from core_ir.ops.quantised import INDIVISIBLE_OPS, LONGEST_MEAN, QUANTISED_OPS, ROUNDING_OPS
 from core_ir.pattern import (
     Match,
     Pattern,
@@ -31,21 +32,31 @@ from core_ir.pattern import (
     optional,
     value,
 )
-from core_ir.rewrite import Site, map_functions, on, rewired, rewrite, without_dead_nodes
+from core_ir.rewrite import Rewrite, Site, map_functions, on, rewired, rewrite, without_dead_nodes
 from core_ir.types import Array, DType
 
 REARRANGEMENTS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SUM_LIMIT = 2**31 - 1
 
 
-def group_quantised(module: IRModule) -> IRModule:
-    """Fuse each DequantizeLinear, op, QuantizeLinear pattern (QDQ) into one integer op."""
+def group_quantised(
+    module: IRModule,
+    wanted_apart: Callable[[IRModule, IRModule], Container[Value]] = lambda apart, grouped: (),
+) -> IRModule:
+    """Fuse each DequantizeLinear, op, QuantizeLinear pattern (QDQ) into one integer op.
+
+    `wanted_apart` is shown the module with only the indivisible groups, and with all. It gives the
+    results of the nodes that must stay as they are in the first.
+    """
     functions = (body for f in module.functions.values() for body in f.with_bodies())
     if not any(node.op == "DequantizeLinear" for f in functions for node in f.nodes):
         return module
     module = fold_constants(rewrite(module, _rearrange_integers, _cancel))
-    module = fold_constants(rewrite(module, _product, _unweighted))
-    return map_functions(module, _with_own_dequantisations)
+    apart = fold_constants(rewrite(module, _product, _fusing(lambda op, _: op in INDIVISIBLE_OPS)))
+    module = rewrite(apart, _fusing(lambda _op, _result: True))
+    if kept := wanted_apart(apart, module):
+        module = rewrite(apart, _fusing(lambda _, result: result not in kept))
+    return fold_constants(map_functions(module, partial(_with_own_dequantisations, kept)))
 
 
 def set_rounding(module: IRModule, rounding: str) -> IRModule:
@@ -147,8 +158,12 @@ def _result_attrs(match: Match, *inputs: _Quantised) -> dict[str, Any] | None:
     return y.attrs("y") | dict(zip(("low", "high"), bounds.tolist(), strict=True))
 
 
-@on(_quantising(value("real")))
-def _unweighted(site: Site, match: Match) -> Value | None:
+def _fusing(admits: Callable[[str, Value], bool]) -> Rewrite:
+    """The rule for those groups without weights that `admits`, given their op and their result."""
+    return on(_quantising(value("real")))(partial(_unweighted, admits))
+
+
+def _unweighted(admits: Callable[[str, Value], bool], site: Site, match: Match) -> Value | None:
     """Fuse an op all of whose operands are dequantised activations, or fuse no op at all."""
     real, graph = match["real"], site.graph
     if (core := graph.producers.get(real)) is None:
@@ -159,6 +174,8 @@ def _unweighted(site: Site, match: Match) -> Value | None:
     if (form := ("QIdentity", {}) if is_direct else _quantised_form(core, real)) is None:
         return None
     (name, own), reals = form, (real,) if is_direct else core.operands
+    if not admits(name, match.root.output):
+        return None
     inputs = [x for operand in reals if (x := _Quantised.behind(site, operand))]
     if len(inputs) < len(reals) or (attrs := _result_attrs(match, *inputs)) is None:
         return None
@@ -196,7 +213,7 @@ def _fits_a_sum(extents: Sequence[Dim]) -> bool:
     return isinstance(count := product(extents), int) and 0 < count <= LONGEST_MEAN
 
 
-def _with_own_dequantisations(function: Function) -> Function:
+def _with_own_dequantisations(kept: Container[Value], function: Function) -> Function:
     """Copy a shared DequantizeLinear for each op that stands between it and a QuantizeLinear.
 
     A match must hold every reader of its inner values, so a backend's pattern needs its own.
@@ -217,7 +234,7 @@ def _with_own_dequantisations(function: Function) -> Function:
         reals = dict.fromkeys(x for x in node.operands if not isinstance(x, Constant))
         sources = [s for x in reals if (s := function.producers.get(x))]
         is_unit = [s.op for s in sources] == ["DequantizeLinear"] * len(reals)
-        is_unit = is_unit and any(map(is_quantised, node.outputs))
+        is_unit = is_unit and any(is_quantised(v) and v not in kept for v in node.outputs)
         shared = [s for s in sources if is_unit and not is_self_contained([s, node], function)]
         copies = {source.output: replace(source.output) for source in shared}
         nodes += [rewired(each, copies) for each in (*shared, node)]

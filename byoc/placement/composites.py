@@ -37,7 +37,7 @@ def offer_whole_then_in_parts(
             return module, matcher
         trial = _offer_in_parts(module, left, tier, target_set)
         producers = {value: node for node in trial.function.all_nodes for value in node.outputs}
-        parts = {node: _parts_in(producers, node) for node in left}
+        parts = {node: parts_in(producers, node) for node in left}
         if not (chosen := [n for n in left if _is_wanted(n, parts[n], trial, target_set)]):
             for node in left:
                 _add_reason_of_heavy_part(matcher.declined[node], parts[node], trial)
@@ -58,10 +58,10 @@ def _offer_in_parts(
 
 def _free_composites(matcher: RuleMatcher) -> list[Node]:
     free = matcher.free_nodes()
-    return [node for node in free if is_composite(node) or _is_divisible(node) or expander_of(node)]
+    return [node for node in free if is_composite(node) or is_divisible(node) or expander_of(node)]
 
 
-def _is_divisible(node: Node) -> bool:
+def is_divisible(node: Node) -> bool:
     """Whether it is a quantised group that is offered in parts too, as a composite op is."""
     is_group = node.op in QUANTISED_OPS and node.op not in INDIVISIBLE_OPS
     return is_group and "rounding" not in node.attrs
@@ -76,7 +76,7 @@ def _expanded(module: IRModule, composites: Collection[Node]) -> IRModule:
             made = custom.parts(node, names)
             baked.update(constants_replaced([node], made))
             return made
-        return in_onnx_ops(node) if _is_divisible(node) else parts_of(node)
+        return in_onnx_ops(node) if is_divisible(node) else parts_of(node)
 
     parts = {node: _with_shared_origins(parts_for(node), node.origins) for node in composites}
 
@@ -104,7 +104,7 @@ def _with_shared_origins(parts: list[Node], origins: tuple[Origin, ...]) -> list
     return [replace(part, origins=credit[part]) for part in parts]
 
 
-def _parts_in(producers: Mapping[Value, Node], composite: Node) -> list[Node]:
+def parts_in(producers: Mapping[Value, Node], composite: Node) -> list[Node]:
     """Find the nodes between a composite op's operands and results, once it has been expanded."""
 
     def sources(node: Node) -> list[Node]:

@@ -8,11 +8,14 @@ from onnx import ModelProto, TypeProto
 from byoc.backend import Backend, EachOp, Rule
 from byoc.frontend.qlinear import QLINEAR_OPS
 from byoc.frontend.queries import BackendQueries
+from byoc.placement.composites import is_divisible, parts_in
 from byoc.placement.match import Claim, RuleMatcher
 from byoc.placement.targets import TargetSet, ops_of
-from core_ir.graph import IRModule, Node, Origin
+from core_ir.graph import IRModule, Node, Origin, Value
 from core_ir.types import Array
 from json_runtime.plugin.errors import blaming
+
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def read_for_targets(
@@ -73,6 +76,34 @@ def read_for_targets(
         if left <= declined:
             return module
         declined |= left
+
+
+def wanted_apart(target_set: TargetSet, apart: IRModule, grouped: IRModule) -> set[Value]:
+    """The results of the nodes that quantised grouping must leave as the file has them.
+
+    Those are what a pattern matches, and each divisible group of which a target claims the op with
+    a quantiser, unless that target or an earlier one takes the group whole.
+    """
+    targets = target_set.targets
+    claims = RuleMatcher(apart.main, targets, target_set).claims
+    if not any(node.op in _QUANTISERS for node in claims):
+        return set()
+    whole = RuleMatcher(grouped.main, targets, target_set).claims
+    producers = {value: node for node in apart.main.all_nodes for value in node.outputs}
+
+    def is_wanted(group: Node) -> bool:
+        parts = parts_in(producers, group)
+        for name in (target.name for target in targets):
+            if group in whole and whole[group].target == name:
+                return False
+            taken = [p.op in _QUANTISERS for p in parts if p in claims and claims[p].target == name]
+            if any(taken) and (not all(taken) or len(taken) == len(parts)):
+                return True
+        return False
+
+    matched = {v for node, claim in claims.items() if claim.match.nodes[1:] for v in node.outputs}
+    groups = {group.output: group for group in filter(is_divisible, grouped.main.all_nodes)}
+    return (matched - groups.keys()) | {v for v, group in groups.items() if is_wanted(group)}
 
 
 def _runs_onnx(backend: Backend) -> bool:

@@ -220,6 +220,69 @@ def test_a_backend_s_own_pattern_matches_though_the_input_has_two_readers(name):
     assert taken == ["DequantizeLinear", name, "QuantizeLinear"]
 
 
+REAL = op("DequantizeLinear", value("x"), const("x_scale"), const("x_zero"), name="real")
+
+
+def quantised(real, name="y"):
+    return op("QuantizeLinear", real, const(f"{name}_scale"), const(f"{name}_zero"))
+
+
+def gated(m, gate, join):
+    x = m.input(40)
+    return m.quantise(m.add(join, x, m.requantise(m.add(gate, x), 0.05, -100)))
+
+
+def gating(gate, join):
+    levels = quantised(op(gate, REAL), "gate")
+    real = op("DequantizeLinear", levels, const("gate_scale_again"), const("gate_zero_again"))
+    return quantised(op(join, REAL, real))
+
+
+def without_zeros(m):
+    x = m.add("DequantizeLinear", m.feed(np.uint8([0, 3, 9])), m.constant(0.1))
+    return m.add("QuantizeLinear", m.add("Tanh", x), m.constant(0.01))
+
+
+AS_IN_THE_FILE = {
+    "one DequantizeLinear for two groups": (
+        lambda m: gated(m, "Sigmoid", "Mul"),
+        gating("Sigmoid", "Mul"),
+    ),
+    "one for two float ops": (lambda m: gated(m, "Elu", "Max"), gating("Elu", "Max")),
+    "a square": (
+        lambda m: m.quantise(m.add("Mul", *[m.input(40)] * 2)),
+        quantised(op("Mul", REAL, REAL)),
+    ),
+    "no zero points": (
+        without_zeros,
+        op(
+            "QuantizeLinear", op("Tanh", op("DequantizeLinear", value("x"), const("s"))), const("t")
+        ),
+    ),
+    "half of a group": (lambda m: m.quantise(m.add("Tanh", m.input(40))), op("Tanh", REAL)),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_THE_FILE)
+def test_a_pattern_of_the_file_s_own_nodes_still_matches(name):
+    make, pattern = AS_IN_THE_FILE[name]
+    model = (m := Qdq()).model(make(m))
+    taken = placed_with(model, m.feeds, byoc.Rule("own", pattern))
+    assert taken.count("DequantizeLinear") == sum(
+        node.op_type == "DequantizeLinear" for node in model.graph.node
+    )
+
+
+@pytest.mark.parametrize(("targets", "op"), [(["own", "all"], "fused"), (["all", "own"], "QTanh")])
+def test_the_earlier_target_decides_whether_a_group_is_made(targets, op):
+    model = (m := Qdq()).model(m.quantise(m.add("Tanh", m.input(40))))
+    with registered(backend("own", byoc.Rule("own", between_quantisers("Tanh"))), backend("all")):
+        lowered = byoc.partition_and_build(model, targets).lowered
+    assert {name: [n.op for n in each.regions[0].nodes] for name, each in lowered.items()} == {
+        targets[0]: [op]
+    }
+
+
 def test_a_plan_may_still_put_the_nodes_of_a_group_on_several_targets(tmp_path):
     m = Qdq()
     model = m.model(m.quantise(m.add("Tanh", image(m))))
