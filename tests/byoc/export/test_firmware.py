@@ -55,6 +55,32 @@ def test_each_tensor_has_its_own_scale_or_none(tmp_path):
     assert scales_in(metadata["outputs"]) == [(0.5, 7), (4, 8), (8, 9), None]
 
 
+def test_both_factors_of_a_product_have_a_scale(tmp_path):
+    m = Qdq()
+    a, b = m.input(2, 2, scale=0.5, zero=1), m.input(2, 2, scale=0.25, zero=2)
+    c = m.input(2, 2, scale=0.125, zero=0)
+    model = m.model(*(m.quantise(m.add("MatMul", a, factor)) for factor in (b, c)))
+    assert scales_in(export(model, tmp_path)["inputs"]) == [(0.5, 1), (0.25, 2), (0.125, 0)]
+
+
+def test_ops_that_pick_among_the_integers_keep_their_scale(tmp_path):
+    model = parse_onnx(
+        """(int8[1,2,4] x, int64[1] i) => (int8[1,2,1] left, int8[1,2,1] right, int64[1,2,2] at) {
+            first = Gather(x, i)
+            real = DequantizeLinear(first, half, one)
+            steps = QuantizeLinear(real, quarter, one)
+            tops, at = MaxPool <kernel_shape = [2], strides = [2]> (steps)
+            left, right = Split <axis = 2, num_outputs = 2> (tops)
+        }""",
+        half=np.float32(0.5),
+        quarter=np.float32(0.25),
+        one=np.int8(1),
+    )
+    metadata = export(model, tmp_path)
+    assert scales_in(metadata["inputs"]) == [(0.5, 1), None]
+    assert scales_in(metadata["outputs"]) == [(0.25, 1), (0.25, 1), None]
+
+
 def test_hooks_are_called_around_each_layer_that_runs(tmp_path):
     model = parse_onnx(
         """(float[2,2] x, int64 i) => (float[2] y) {
@@ -98,7 +124,12 @@ def test_cmake_builds_the_folder_with_a_plugins_headers_and_flags(tmp_path):
 
         def codegen(self, module):
             header, source = tmp_path / "fill.h", tmp_path / "fill.c"
-            library = Library(headers=[header], sources=[source], flags=["-DVALUE=1 + 3"])
+            library = Library(
+                headers=[header],
+                sources=[source],
+                flags=["-D", "ONE=1", "-D", "VALUE=ONE + 3"],
+                link_flags=["-L", str(tmp_path / "a model"), "-u", "main", f"-L{tmp_path}/a model"],
+            )
             return to_c_calls(module, library, Neg=lambda node, x: Call("fill", node.output))
 
     model = parse_onnx("(float[1] x) => (float[1] y) { a = Neg(x)  y = Sqrt(a) }")
