@@ -42,11 +42,20 @@ const arithmeticRow = (count) => [
   `${operationsText(count)} (${percent(count / (facts.operations || 1))})`,
 ];
 
+// The compiler starts the names of its own tensors with an underscore.
+const isInterim = ({ name }) =>
+  name.startsWith("_") && ![...writtenNodes.values()].some(({ outputs }) => outputs.includes(name));
+
 // A node as the file has it, whatever the compiler made of it.
 function writtenEntry(name, leaf) {
   const { op, attributes, outputs: results } = writtenNodes.get(name) ?? {};
   const parts = leavesNamed([name]);
   const split = `This node was split into ${counted(parts.length, "op")}.`;
+  const rewritten =
+    results?.length > 0 &&
+    leaf.step.outputs.every(isInterim) &&
+    "This node was rewritten: this op's result is no tensor of the file.";
+  const note = parts.length > 1 ? `${split} This is op ${parts.indexOf(leaf) + 1}.` : rewritten;
   return element(
     "div",
     element("div.row", element("span.name", name), element("span.end", op)),
@@ -54,7 +63,7 @@ function writtenEntry(name, leaf) {
       ...Object.entries(attributes ?? {}),
       ...(results ?? []).map((result) => ["gives", element("span.name", result)]),
     ]),
-    parts.length > 1 && element("p.note", `${split} This is op ${parts.indexOf(leaf) + 1}.`),
+    note && element("p.note", note),
     parts.filter((part) => part !== leaf).map((part) => itemEntry(part)),
   );
 }
@@ -177,5 +186,5 @@ function portSections(leaf) {
 
 function showItem(item, back) {
   const sections = { step: stepSections, region: regionSections, part: partSections }[item.kind];
-  showPanel(back, ...(sections ?? portSections)(item));
+  showPanel(contents(back, ...(sections ?? portSections)(item)));
 }

@@ -12,8 +12,9 @@ function show(next) {
   const listed = query.trim() ? listFound(query) : listNamed(list);
   Object.assign(view, { selected, hits: new Set(listed?.hits) });
   if (search.value !== query) search.value = query;
-  if (listed && (place.isListing || !selected)) showHitList(listed);
-  else if (!selected) showOverview();
+  if (listed && (place.isListing || !selected))
+    showKept(`${list} ${query}`, () => hitList(listed));
+  else if (!selected) showKept("overview", overview);
   else if (listed)
     showItem(
       selected,

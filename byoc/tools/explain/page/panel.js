@@ -3,13 +3,26 @@
 const MOST_ENTRIES = 6;
 const MOST_HITS = 100;
 
+// What the panel can show, with how far that was scrolled.
+const contents = (back, ...sections) => ({ parts: [back, ...sections].filter(Boolean), top: 0 });
+let inPanel = contents();
+
 // The focus would be lost with the button that held it.
-function showPanel(back, ...sections) {
+function showPanel(next) {
   const panel = byId("panel");
   const hadFocus = panel.contains(document.activeElement);
-  panel.replaceChildren(...[back, ...sections].filter(Boolean));
-  panel.scrollTop = 0;
+  inPanel.top = panel.scrollTop;
+  inPanel = next;
+  panel.replaceChildren(...next.parts);
+  panel.scrollTop = next.top;
   if (hadFocus) panel.focus();
+}
+
+// The overview and each list are drawn once, so the reader returns to them as they were left.
+const keptContents = new Map();
+function showKept(key, draw) {
+  if (!keptContents.has(key)) keptContents.set(key, draw());
+  showPanel(keptContents.get(key));
 }
 
 // A long list shows its head, and draws more on request.
@@ -176,11 +189,11 @@ function legend() {
   return element("section.muted", element("h3", "Key"), pairs(rows));
 }
 
-function showOverview() {
+function overview() {
   const losses = times?.slower_than_host ?? [];
   const overheads = (times?.overheads ?? []).toSorted((a, b) => b.seconds - a.seconds);
   const overhead = shareText(sum(overheads, (each) => each.seconds));
-  showPanel(
+  return contents(
     null,
     section("Targets", facts.targets, shareEntry),
     section("Implement next", facts.suggestions, suggestionEntry, 3),
@@ -202,7 +215,7 @@ function showOverview() {
   );
 }
 
-function showHitList({ title, hits, nodes, removed = [] }) {
+function hitList({ title, hits, nodes, removed = [] }) {
   const gone = ([name, op]) =>
     element("div.entry.row", element("span.target", op), element("span.name", name));
   const counts = groupedBy(hits, (item) => item.kind).map((same) =>
@@ -210,7 +223,7 @@ function showHitList({ title, hits, nodes, removed = [] }) {
   );
   if (nodes) counts.push(`from ${counted(nodes, "node")}`);
   const advice = hits.length ? "Press Enter to visit each in turn." : "Nothing in the graph.";
-  showPanel(
+  return contents(
     button("back", clear, "← Overview"),
     element("section", element("b", title), element("p.muted", advice)),
     section(counts.join(", "), hits, (item) => itemEntry(item), MOST_HITS),

@@ -50,6 +50,18 @@ def test_copies_and_hooks_are_listed(visit, timed):
     assert listed.locator(".entry").count() == len(timed.times.overheads) > 10
 
 
+@pytest.mark.parametrize("way_back", [lambda p: p.go_back(), lambda p: p.click("#panel .back")])
+def test_the_overview_is_as_it_was_left(visit, timed, way_back):
+    page = visit(timed)
+    listed = section(page, "Copies and hooks")
+    listed.locator("button:has-text('more…')").click()
+    (entry := listed.locator("button").last).scroll_into_view_if_needed()
+    before = entry.bounding_box()
+    entry.click()
+    way_back(page)
+    assert entry.bounding_box() == before
+
+
 def test_speeds_are_at_the_profiles_sizes_and_trips(visit, timed):
     page = visit(timed)
     assert "x[50, 4]" in section(page, "Profile").text_content()
@@ -77,7 +89,14 @@ def test_only_measured_times_are_unmarked_and_ranked(visit, timed, profile):
     assert "no kernel ran for it" in page.inner_text("#panel")
 
 
-def test_a_split_node_shows_what_the_file_says(visit):
+@pytest.mark.parametrize(
+    ("targets", "ops", "note"),
+    [
+        (["json:ops=MatMul+Softmax"], 2, "This node was split into 2 ops"),
+        ([], 1, "This node was rewritten"),  # the rest of it is in the host's Attention
+    ],
+)
+def test_a_split_node_shows_what_the_file_says(visit, targets, ops, note):
     model = parse_onnx(
         """(float[1, 2, 3, 4] q, float[1, 5, 2, 4] k, float[1, 2, 5, 4] v)
         => (float[1, 2, 3, 4] y) {
@@ -87,11 +106,11 @@ def test_a_split_node_shows_what_the_file_says(visit):
             y = MatMul(p, v)
         }"""
     )
-    page = visit(explained(model, ["json:ops=MatMul+Softmax"]))
-    assert page.locator(".step:has-text('Transpose') .name").all_text_contents() == ["turn"] * 2
+    page = visit(explained(model, targets))
+    assert page.locator(".step:has-text('Transpose') .name").all_text_contents() == ["turn"] * ops
     page.keyboard.type("/keys_as_columns\n")
     written = section(page, "In the ONNX file").text_content()
-    assert "perm[0, 2, 3, 1]giveskeys_as_columnsThis node was split into 2 ops" in written
+    assert f"perm[0, 2, 3, 1]giveskeys_as_columns{note}" in written
 
 
 def test_a_count_keeps_its_unit_after_a_click(visit):
