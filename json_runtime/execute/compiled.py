@@ -292,13 +292,15 @@ class _Frame:
 
     def _grow(self, number: int, cell: int, nbytes: int, kept: int) -> None:
         slots, key = self.slots, (number, self.slots[cell])
-        old = self._memory.get(key)
+        # An empty cell holds the address 0, where a device may have put another cell's memory.
+        old = self._memory.get(key) if slots[cell + 1] > 0 else None
         self._views.clear()
         memory: Memory
         if device := self._devices[number]:
             slots[cell] = slots[cell + 1] = 0
-            if isinstance(self._memory.pop(key, None), DeviceTensor):
-                device.free(cast(DeviceTensor, old))
+            if isinstance(old, DeviceTensor):
+                del self._memory[key]
+                device.free(old)
             memory = device.allocate(nbytes)
         else:
             # Pages cost nothing until they are touched, so sizes that creep up are given room.

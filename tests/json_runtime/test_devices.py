@@ -270,3 +270,17 @@ def test_a_late_failure_names_the_regions_that_were_in_flight(executor, log):
             model.run({"x": X})
     assert re.search(f"In flight: {last} \\(.*'again'.*\\)$", str(caught.value))
     assert first not in str(caught.value)
+
+
+def test_a_device_may_allocate_at_address_zero(log, monkeypatch):
+    allocate = RecordingDevice.allocate
+
+    def from_zero(self, nbytes):
+        self._count = self._count if self.blocks else -1
+        return allocate(self, nbytes)
+
+    monkeypatch.setattr(RecordingDevice, "allocate", from_zero)
+    artifact = byoc.partition_and_build(parse(LOOP.replace("%sum, @w", "%sum, %sum")), ["a"])
+    with byoc.load(artifact) as model:
+        assert model.run({"x": X, "trips": 3})[0].tolist() == (8 * X).tolist()
+    assert log.devices["a"].blocks == {}
