@@ -141,10 +141,16 @@ class Assembler:
             self.emit(Opcode.ADD, index, index, self.one)
             self.jump(top)
 
-    def require(self, message: Message, *any_of: tuple[Opcode, int, int]) -> None:
-        """Fail the run unless the condition of one of these jumps holds."""
+    def require(
+        self, message: Message, *any_of: tuple[Opcode, int, int], of_data: bool = False
+    ) -> None:
+        """Fail the run unless the condition of one of these jumps holds.
+
+        A condition `of_data` is on a tensor's contents, so the inputs' shapes are never at fault.
+        """
         with self.unless(*any_of):
-            failure = Failure(tuple(part for part in message if part != ""), self.is_refusing)
+            is_refusal = self.is_refusing and not of_data
+            failure = Failure(tuple(part for part in message if part != ""), is_refusal)
             self.emit(Opcode.STOP, self.failures.setdefault(failure, len(self.failures) + 1))
 
     def is_new(self, *fact: Hashable) -> bool:

@@ -96,11 +96,11 @@ class UpdateCompiler:
                 turns = asm.step(Opcode.MULTIPLY, asm.step(Opcode.DIVIDE, start, size), size)
                 start = self._minus(start, turns)
             before_end = asm.step(Opcode.MINIMUM, length, self._minus(size, start))
-            message = update_does_not_fit(update)
-            asm.require(message, (AT_MOST, asm.zero, start))
-            asm.require(message, (AT_MOST, start, size))
+            fits = [(AT_MOST, asm.zero, start), (AT_MOST, start, size)]
             if not update.wraps:
-                asm.require(message, (EQUAL, before_end, length))
+                fits.append((EQUAL, before_end, length))
+            for condition in fits:
+                asm.require(update_does_not_fit(update), condition, of_data=True)
             wrapped = asm.zero, before_end, self._minus(length, before_end)
             for first, skipped, count in [(start, asm.zero, before_end), wrapped][
                 : 1 + update.wraps

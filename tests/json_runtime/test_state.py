@@ -159,7 +159,7 @@ def test_a_run_that_fails_leaves_the_state_as_it_was(text, fault, message, way):
         model.run(feeds(), state=(state := model.new_state()))
         before = dict(state)
         for _ in range(2):
-            with pytest.raises(byoc.ByocError, match=message):
+            with pytest.raises(byoc.InputError if "x" in fault else byoc.RunError, match=message):
                 model.run(feeds() | fault, state=state)
             np.testing.assert_equal(dict(state), before)
         assert_steps_like_the_graph(model, text, state, [feeds()])
