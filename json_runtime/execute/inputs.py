@@ -97,6 +97,11 @@ def conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str
     return array if is_dense(array) else np.array(array, dtype, order="C")
 
 
+def callers_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
+    """View the caller's own memory of each input that has any, whether or not a run copies it."""
+    return {name: _as_array(value) for name, value in feeds.items() if not _is_plain(value)}
+
+
 def fits(shape: Shape, declared: Sequence[object]) -> bool:
     """Whether the rank and the fixed sizes agree. The executor checks the symbolic ones."""
     fixed = ((axis, size) for axis, size in enumerate(declared) if isinstance(size, int))

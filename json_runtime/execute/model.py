@@ -121,9 +121,7 @@ class Model:
         None for one that is to be new.
         """
         inputs = self._bind_inputs(feeds)
-        outputs = (
-            _NEW_ARRAYS if out is None else GivenOutputs(out, self.outputs, inputs, self.inputs)
-        )
+        outputs = _NEW_ARRAYS if out is None else GivenOutputs(out, self.outputs, feeds)
         if state is None and not self.states:
             return self._executors.run(self._run, inputs, outputs)
         with (transition := Transition(self._layout, state, outputs)).lock:

@@ -1,6 +1,6 @@
 """Where the outputs of a run go: into new arrays, or into the caller's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,8 @@ import numpy as np
 from core_ir.errors import InputError
 from core_ir.types import Array, TensorType
 from json_runtime.device import Memory
-from json_runtime.execute.inputs import fits
-from json_runtime.format.program import Input, Output
+from json_runtime.execute.inputs import callers_arrays, fits
+from json_runtime.format.program import Output
 from json_runtime.system.allocation import is_dense, new_array
 
 
@@ -23,13 +23,7 @@ class Outputs:
 class GivenOutputs(Outputs):
     """The arrays of `run(out=)`. All that can be checked before the run is checked at once."""
 
-    def __init__(
-        self,
-        out: object,
-        specs: Sequence[Output],
-        inputs: Sequence[Array],
-        input_specs: Sequence[Input],
-    ) -> None:
+    def __init__(self, out: object, specs: Sequence[Output], feeds: Mapping[str, Any]) -> None:
         if not isinstance(out, list | tuple) or len(out) != len(specs):
             found = f"{len(out)}" if isinstance(out, list | tuple) else type(out).__name__
             raise InputError(
@@ -37,7 +31,7 @@ class GivenOutputs(Outputs):
                 f" not {found}"
             )
         self._arrays, self._specs = out, specs
-        others = [(f"the input {s.name!r}", x) for s, x in zip(input_specs, inputs, strict=True)]
+        others = [(f"the input {name!r}", x) for name, x in callers_arrays(feeds).items()]
         for spec, array in zip(specs, out, strict=True):
             if array is not None:
                 _check(array, spec, others)

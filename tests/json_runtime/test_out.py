@@ -68,3 +68,11 @@ def test_arrays_that_cannot_be_written_are_refused_by_name():
         for out, message in cases:
             with pytest.raises(byoc.InputError, match=message):
                 model.run({"x": memory[:3]}, out=out)
+
+
+def test_an_overlap_with_an_input_that_is_copied_first_is_refused_too():
+    memory = floats(6)
+    with byoc.load(built("n")) as model:
+        for x in (memory[::2], memory[4:1:-1], memoryview(memory)[::2]):
+            with pytest.raises(byoc.InputError, match="'y' overlaps the input 'x'"):
+                model.run({"x": x}, out=[memory[:3], None, None])

@@ -142,6 +142,7 @@ bool is_blank(const byoc_tensor *tensor);
 char *start_of(const byoc_tensor *tensor);
 int64_t bytes_of(byoc_dtype dtype, int32_t ndim, const int64_t *shape);
 bool is_dense(const byoc_tensor *tensor);
+bool overlap(const byoc_tensor *a, const byoc_tensor *b);
 void copy_densely(char *target, const byoc_tensor *source);
 int check_tensor(const byoc_tensor *tensor, const byoc_port *port, const char *label);
 int check_writable(const byoc_tensor *tensor, const byoc_port *port, const char *label);

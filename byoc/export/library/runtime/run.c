@@ -169,14 +169,8 @@ static int bind_hidden_inputs(Frame *frame) {
     return fail(BYOC_RUN_ERROR, "cannot draw a random seed: %s", strerror(errno));
 }
 
-static bool overlaps(const byoc_tensor *tensor, uintptr_t start, int64_t nbytes) {
-    const uintptr_t own = (uintptr_t)start_of(tensor);
-    const int64_t own_bytes = bytes_of(tensor->dtype, tensor->ndim, tensor->shape);
-    return own_bytes && nbytes && own < start + (size_t)nbytes && start < own + (size_t)own_bytes;
-}
-
 /* Checks the caller's memory for an output, as far as can be before its shape is known. */
-static int bind_output(Frame *frame, int32_t position) {
+static int bind_output(Frame *frame, int32_t position, const byoc_tensor *inputs) {
     const byoc_signature *signature = &description.signature;
     const byoc_tensor *tensor = &frame->outputs[position];
     const char *label = description.outputs[position].label, *other = NULL;
@@ -185,18 +179,10 @@ static int bind_output(Frame *frame, int32_t position) {
     const int status = check_writable(tensor, &signature->outputs[position], label);
     if (status) return status;
     for (int32_t i = 0; i < signature->input_count; i++) {
-        const int64_t *port = &frame->slots[description.inputs[i].slot];
-        const byoc_port *type = &signature->inputs[i];
-        if (overlaps(tensor, (uintptr_t)port[0], bytes_of(type->dtype, type->ndim, port + 1))) {
-            other = description.inputs[i].label;
-        }
+        if (overlap(tensor, &inputs[i])) other = description.inputs[i].label;
     }
     for (int32_t i = 0; i < position; i++) {
-        const byoc_tensor *earlier = &frame->outputs[i];
-        const int64_t nbytes = bytes_of(earlier->dtype, earlier->ndim, earlier->shape);
-        if (overlaps(tensor, (uintptr_t)start_of(earlier), nbytes)) {
-            other = description.outputs[i].label;
-        }
+        if (overlap(tensor, &frame->outputs[i])) other = description.outputs[i].label;
     }
     return other ? fail(BYOC_INPUT_ERROR, "%s overlaps %s", label, other) : 0;
 }
@@ -238,7 +224,9 @@ static int bind_and_execute(Frame *frame, const byoc_tensor *inputs) {
     for (int32_t i = 0; !status && i < signature->input_count; i++) {
         status = bind_input(frame, i, inputs[i]);
     }
-    for (int32_t i = 0; !status && i < signature->output_count; i++) status = bind_output(frame, i);
+    for (int32_t i = 0; !status && i < signature->output_count; i++) {
+        status = bind_output(frame, i, inputs);
+    }
     if (status) return status;
     int64_t *undo = description.undo_slot ? &frame->slots[description.undo_slot] : &(int64_t){0};
     *undo = 0;

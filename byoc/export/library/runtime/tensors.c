@@ -36,6 +36,31 @@ bool is_dense(const byoc_tensor *tensor) {
     return (uintptr_t)start_of(tensor) % (tensor->dtype.bits / 8u) == 0;
 }
 
+typedef struct {
+    uintptr_t begin, end;
+} Bounds;
+
+/* From a tensor's lowest byte to just past its highest. One with no elements has none. */
+static Bounds bounds_of(const byoc_tensor *tensor) {
+    const uintptr_t start = (uintptr_t)start_of(tensor), size = tensor->dtype.bits / 8u;
+    const int64_t nbytes = bytes_of(tensor->dtype, tensor->ndim, tensor->shape);
+    if (nbytes == 0) return (Bounds){0, 0};
+    if (!tensor->strides) return (Bounds){start, start + (uintptr_t)nbytes};
+    Bounds bounds = {start, start + size};
+    for (int32_t axis = 0; axis < tensor->ndim; axis++) {
+        const int64_t stride = tensor->strides[axis];
+        const uintptr_t reach = (uintptr_t)stride * (uintptr_t)(tensor->shape[axis] - 1) * size;
+        if (stride < 0) bounds.begin += reach;
+        else bounds.end += reach;
+    }
+    return bounds;
+}
+
+bool overlap(const byoc_tensor *a, const byoc_tensor *b) {
+    const Bounds first = bounds_of(a), second = bounds_of(b);
+    return first.begin < second.end && second.begin < first.end;
+}
+
 static char *gather(char *target, const char *source, const byoc_tensor *tensor, int32_t axis) {
     const int64_t size = tensor->dtype.bits / 8;
     if (axis == tensor->ndim) return mempcpy(target, source, (size_t)size);

@@ -58,7 +58,10 @@ static void write_into_own_memory(void) {
     REFUSES(net_run(model, inputs, outputs, NULL), BYOC_INPUT_ERROR, "'y' must be dense");
     outputs[0] = inputs[0];
     REFUSES(net_run(model, inputs, outputs, NULL), BYOC_INPUT_ERROR, "'y' overlaps the input 'x'");
+    byoc_tensor reversed[] = {tensor(y[ROWS - 1], FLOAT32, 2, x_shape), inputs[1]};
+    reversed[0].strides = (int64_t[]){-COLUMNS, 1};
     outputs[0] = tensor(y, FLOAT32, 2, x_shape);
+    REFUSES(net_run(model, reversed, outputs, NULL), BYOC_INPUT_ERROR, "overlaps the input 'x'");
     outputs[1] = tensor(y[ROWS - 2], FLOAT32, 2, expected[1].shape);
     REFUSES(net_run(model, inputs, outputs, NULL), BYOC_INPUT_ERROR, "overlaps the output 'y'");
 }
