@@ -41,6 +41,13 @@ def test_a_float32_model_that_rounds_on_purpose_still_does():
     assert evaluate(module, {"x": np.float32([1e5, 1.0001])})[0].tolist() == [np.inf, 1]
 
 
+def test_a_guard_against_overflow_sees_what_would_overflow():
+    text = """(float16[1, 4] x) => (float16[1, 4] y) {
+        s = Mul(x, x) over = IsInf(s) y = Where(over, most, s) }"""
+    module = widened(text, opset=20, most=np.array(65504, np.float16))
+    assert evaluate(module, {"x": X})[0].tolist() == [[65504, 1, 4, 9]]
+
+
 def test_a_table_is_not_converted_to_be_looked_up():
     text = "(int64[1] i) => (float16[1, 4] y) { row = Gather(table, i) y = Exp(row) }"
     assert [n.op for n in widened(text, table=X).main.nodes] == ["Gather", "Cast", "Exp", "Cast"]
