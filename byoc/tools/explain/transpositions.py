@@ -20,6 +20,8 @@ class Transposition:
     """Where it runs."""
     bytes: int
     reason: str
+    step: int
+    """Its position among the explanation's steps."""
 
 
 def transpositions_of(graph: PlacedGraph) -> Iterator[tuple[Node, Transposition]]:
@@ -36,7 +38,8 @@ def transpositions_of(graph: PlacedGraph) -> Iterator[tuple[Node, Transposition]
         else:
             continue
         reason = f"{cause} on {cause.target} computes channels last, and {other}"
-        yield node, Transposition(value.name, str(node.target), graph.bytes_of([value]), reason)
+        nbytes, step = graph.bytes_of([value]), graph.position[node]
+        yield node, Transposition(value.name, str(node.target), nbytes, reason, step)
 
 
 def _channels_last_values(graph: PlacedGraph) -> dict[Value, Node]:

@@ -87,7 +87,10 @@ function stepSections(leaf) {
     arithmeticRow(step.operations),
     timeRow(leaf),
   ]);
-  const added = !step.nodes.length && element("p.note", "The compiler added this op.");
+  const cause = transpositions.get(leaf.index)?.reason;
+  const added =
+    !step.nodes.length &&
+    element("p.note", `The compiler added this op${cause ? `: ${cause}` : ""}.`);
   const result = (tensor) =>
     element(
       "div.entry",

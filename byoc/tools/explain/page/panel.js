@@ -109,6 +109,14 @@ function splitsEntry(same) {
   return listEntry("split", same, lines);
 }
 
+function transpositionEntry({ value, target, bytes, reason, step }) {
+  const lines = [
+    heading(target, element("span.name", value), bytesText(bytes)),
+    element("p.muted", reason),
+  ];
+  return button(`entry.${toneOf(target)}`, () => goTo(steps[step]), lines);
+}
+
 function kernelEntry(kernel) {
   const [main, ...others] = kernel.steps.map((i) => steps[i]);
   const time = withSpeed(secondsText(kernel.seconds), kernel.operations, kernel.seconds);
@@ -206,6 +214,7 @@ function overview() {
     section("Declined", facts.rejected, reasonEntry("declined")),
     section("Near misses", facts.near_misses, reasonEntry("near")),
     section("Why regions did not merge", splitsByReason, splitsEntry),
+    section("Transposed", [...transpositions.values()], transpositionEntry, 3),
     section(
       "Between targets",
       groupedBy(facts.crossings, (c) => `${c.source} ${c.target}`),

@@ -16,6 +16,9 @@ const splitsByReason = groupedBy(
   ({ target, reason }) => `${target} ${reason}`,
 );
 const kernels = (times?.kernels ?? []).toSorted((a, b) => b.seconds - a.seconds);
+const transpositions = new Map(
+  facts.transpositions.toSorted((a, b) => b.bytes - a.bytes).map((each) => [each.step, each]),
+);
 
 // For each kind of entry: the entries, and the list behind one. "declined.2" names such a list.
 const LISTS = new Map(
@@ -70,13 +73,14 @@ function wordsOf(item) {
   return (item.words ??= lowerLines([...namesOf(item), op, ...ops, rule, region]));
 }
 
-// Why an op was declined, or why a region did not merge with the one before it.
-function reasonsOf({ step, region }) {
+// Why an op was declined or added, or why a region did not merge with the one before it.
+function reasonsOf({ step, region, index }) {
   const splits = region ? facts.splits.filter(({ second }) => second === region.symbol) : [];
   const pairs = step
     ? [step.declined, step.near_misses].flatMap(Object.entries)
     : splits.map(({ target, reason }) => [target, reason]);
-  return lowerLines(pairs.map((pair) => pair.join(": ")));
+  const added = step && transpositions.get(index)?.reason;
+  return lowerLines([...pairs.map((pair) => pair.join(": ")), added]);
 }
 
 // Every word must occur, and words in quotes together. What has exactly such a name comes first.

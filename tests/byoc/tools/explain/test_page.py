@@ -77,6 +77,27 @@ def test_a_model_is_drawn_folded_searched_and_inspected(visit):
     assert (ops(page), page.locator(".folded").count()) == ([], 3)
 
 
+def test_each_transposition_is_listed_and_says_why_it_was_added(visit):
+    model = """const @w: float32[5, 3, 1, 1] = 0.5
+        func main(%x: float32[1, 3, 4, 4]) {
+            %y = Conv(%x, @w, strides=[1, 1], dilations=[1, 1], pads=[0, 0, 0, 0])
+            return %y
+        }"""
+    facts = explain(model, backend("npu", only("Conv"), channels_last=True))
+    page, (smaller, larger) = visit(facts), facts.transpositions
+    entries = page.locator("section:has(h3:text-is('Transposed')) button")
+    assert entries.locator("p").all_text_contents() == [larger.reason, smaller.reason]
+
+    entries.first.click()
+    assert ops(page, ".selected") == ["Transpose"]
+    assert larger.reason in page.inner_text("#panel")
+    assert smaller.reason not in page.inner_text("#panel")
+
+    page.keyboard.type('/"takes it channels first"')
+    page.keyboard.press("Enter")
+    assert smaller.reason in page.inner_text("#panel")
+
+
 def test_it_follows_the_systems_theme_and_the_switch(visit):
     page = visit(explain(LAYERS))
     light = style(page, "body", "backgroundColor")
