@@ -13,7 +13,7 @@ _OPSET = 23
 class ExportedProgram(Protocol):
     """`torch.export.ExportedProgram`, which is told apart without importing PyTorch."""
 
-    def run_decompositions(self) -> Any: ...
+    def run_decompositions(self, table: Any, /) -> Any: ...
 
 
 @runtime_checkable
@@ -21,6 +21,15 @@ class OnnxProgram(Protocol):
     """`torch.onnx.ONNXProgram`."""
 
     def initialize_inference_session(self) -> None: ...
+
+
+def corrections() -> dict[Any, Any]:
+    """Give decompositions of what the exporter gets wrong: it writes every batch or instance
+    normalisation that tracks statistics as in evaluation mode."""
+    import torch
+    from torch._decomp import get_decompositions
+
+    return dict(get_decompositions([torch.ops.aten._native_batch_norm_legit_functional.default]))
 
 
 def export_to_onnx(program: Any, *arguments: Any, **options: Any) -> Any:
@@ -39,5 +48,5 @@ def export_to_onnx(program: Any, *arguments: Any, **options: Any) -> Any:
 def as_source(model: Source | ExportedProgram | OnnxProgram) -> Source:
     """Turn a program of PyTorch's into ONNX, and leave any other model as it is."""
     if isinstance(model, ExportedProgram):
-        model = export_to_onnx(model)
+        model = export_to_onnx(model.run_decompositions(corrections()))
     return cast(Any, model).model_proto if isinstance(model, OnnxProgram) else model

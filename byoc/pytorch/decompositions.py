@@ -1,4 +1,4 @@
-"""The fused ops that `torch.nn`'s transformer layers call for inference, which ONNX lacks."""
+"""The ops that are spelled out for PyTorch's exporter, which lacks them or gets them wrong."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from byoc.frontend.pytorch import corrections
 
 _KEY_PADDING = 1
 """The kind of mask that is [batch, keys]. The others broadcast against the scores as they are."""
@@ -64,6 +66,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
 
 DECOMPOSITIONS = {
+    **corrections(),
+    # `torch.nn`'s transformer layers call these for inference.
     torch.ops.aten._native_multi_head_attention.default: _multi_head_attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

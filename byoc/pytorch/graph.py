@@ -18,6 +18,7 @@ from byoc.frontend.pytorch import export_to_onnx
 from byoc.pytorch.fingerprints import fingerprint
 from core_ir.types import Array
 from json_runtime import Model, load
+from json_runtime.format.program import ENTROPY
 
 _MOST_REBUILDS = 2
 """A weight that changes more often than this becomes an input."""
@@ -50,6 +51,10 @@ class CompiledGraph:
         with self._lock:
             build = self._build_for(arguments)
         feeds = {name: _array(arguments[i]) for name, i in build.inputs.items()}
+        if build.is_random:  # from PyTorch's generator, so that `torch.manual_seed` counts
+            feeds[ENTROPY] = np.array(
+                torch.empty((), dtype=torch.int64).random_().item(), np.uint64
+            )
         arrays = iter(build.model.run(feeds))
         return [result.value(arrays) for result in self._results]
 
@@ -86,7 +91,8 @@ class CompiledGraph:
         ]
         model = load(artifact, threads=torch.get_num_threads())
         used = {port.name for port in model.inputs}
-        return _Build(model, {name: i for name, i in fed.items() if name in used}, fixed)
+        inputs = {name: i for name, i in fed.items() if name in used}
+        return _Build(model, inputs, fixed, is_random=ENTROPY in used)
 
     def _exported(
         self, arguments: Sequence[Any], constants: Mapping[int, object]
@@ -106,6 +112,7 @@ class _Build:
     """The position among the graph's arguments of each of the model's inputs."""
     fixed: Sequence[tuple[int, int | None, int]]
     """The sizes that it needs, by argument and axis: the exporter may fix more than Dynamo."""
+    is_random: bool
 
 
 @dataclass
@@ -174,15 +181,15 @@ class _Result:
     is_computed: bool = False
     order: tuple[int, ...] | None = None
     """A tensor's axes as they lie in memory, which later views rely on. None for a number."""
+    is_complex: bool = False
 
     @classmethod
     def of(cls, result: Any) -> _Result:
         if not isinstance(result, torch.fx.Node):
             return cls(literal=result)
-        value = result.meta["val"]
-        return cls(
-            is_computed=True, order=value.dim_order() if isinstance(value, torch.Tensor) else None
-        )
+        if not isinstance(value := result.meta["val"], torch.Tensor):
+            return cls(is_computed=True)
+        return cls(is_computed=True, order=value.dim_order(), is_complex=value.is_complex())
 
     def value(self, arrays: Iterator[Array]) -> Any:
         if not self.is_computed:
@@ -190,6 +197,8 @@ class _Result:
         if self.order is None:
             return next(arrays).item()
         tensor = torch.from_numpy(next(arrays))
+        if self.is_complex:
+            tensor = torch.view_as_complex(tensor)
         if self.order == tuple(range(tensor.ndim)):
             return tensor
         return torch.empty_permuted(tensor.shape, self.order, dtype=tensor.dtype).copy_(tensor)
@@ -205,7 +214,13 @@ def _tensor(value: Any) -> torch.Tensor:
 
 
 def _array(value: Any) -> Any:
-    return np.from_dlpack(value.detach()) if isinstance(value, torch.Tensor) else np.array(value)
+    """Share an argument with NumPy. The exporter takes complex numbers as pairs on a last axis."""
+    if not isinstance(value, torch.Tensor):
+        return np.array(value)
+    tensor = value.detach()
+    return np.from_dlpack(
+        torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    )
 
 
 def _is_open(size: Any) -> bool:

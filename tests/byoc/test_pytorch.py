@@ -151,6 +151,36 @@ def test_it_runs_with_autograd_on_and_says_that_it_cannot_train():
             y.sum().backward()
 
 
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_a_norm_in_training_mode_uses_and_tracks_the_statistics_of_its_input(kind):
+    mine, theirs = (kind(4, affine=True, track_running_stats=True) for _ in range(2))
+    fast = compiled(mine, dynamic=True)
+    for x in (torch.randn(3, 4, 5), torch.randn(6, 4, 7)):
+        torch.testing.assert_close(fast(x), theirs(x))
+        torch.testing.assert_close(mine.state_dict(), theirs.state_dict())
+
+
+def test_complex_tensors_enter_and_leave():
+    turns = torch.randn(5, dtype=torch.complex64)
+    weight = nn.Parameter(turns + 1)
+
+    def work(x, turns):
+        return torch.fft.rfft(x) * turns * weight
+
+    fast, x = compiled(work), torch.randn(2, 8)
+    agree(fast, work, x, turns)
+    agree(fast, work, x, turns.conj())
+
+
+def test_random_numbers_follow_pytorch_s_seed():
+    fast, x = compiled(torch.rand_like), torch.zeros(8)
+    torch.manual_seed(1)
+    first, second = fast(x), fast(x)
+    torch.manual_seed(1)
+    assert torch.equal(fast(x), first)
+    assert not torch.equal(first, second)
+
+
 def test_a_wrong_option_is_named():
     with pytest.raises(Exception, match="a build has no option 'target'"):
         compiled(torch.sin, target="json")(torch.ones(2))
@@ -163,3 +193,10 @@ def test_exported_programs_are_models():
     for model in (program, torch.onnx.export(program, verbose=False)):
         (y,) = byoc.load(byoc.partition_and_build(model, fallback=None)).run({"input": x})
         np.testing.assert_allclose(y, net(x), rtol=1e-5, atol=1e-6)
+
+
+def test_an_exported_program_keeps_the_mode_of_its_norm():
+    net, x = nn.BatchNorm1d(4), torch.randn(5, 4)
+    artifact = byoc.partition_and_build(torch.export.export(net, (x,)), fallback=None)
+    (y,) = byoc.load(artifact).run({"input": x})
+    np.testing.assert_allclose(y, net(x), rtol=1e-5, atol=1e-6)
