@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from byoc.codegen.c.arithmetic import RELATIONS, Arithmetic
 from byoc.codegen.c.syntax import Lines, as_operand, element_type, listed, literal, value_type
-from core_ir.dim import Atom, Dim, Operation, Symbol, terms
+from core_ir.dim import Atom, Dim, Operation, Symbol, symbols, terms
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Apply, Expr, IndexValue, Literal, walk
 from core_ir.loops import ir
@@ -116,6 +116,7 @@ class FunctionBody:
     def loop(self, loop: ir.For, begin: str, end: str) -> None:
         """Write a `for` loop that runs from the C value `begin` up to `end`."""
         i = loop.index.name
+        self._hoist_divisions(loop.body)
         with self.nested(f"for ({value_type(self.index_dtype)} {i} = {begin}; {i} < {end}; {i}++)"):
             self._atoms[loop.index] = i
             self.block(loop.body)
@@ -140,6 +141,14 @@ class FunctionBody:
     def index(self, dim: Dim) -> str:
         """The C for a size or an index. Each division, min and max is computed once."""
         return literal(dim, DType.INT64) if isinstance(dim, int) else dim.spelled(self._atom, " * ")
+
+    def _hoist_divisions(self, block: ir.Block) -> None:
+        """Divide by open sizes ahead of a loop. On a GPU that is a call, which spills registers."""
+        for atom in (a for dim in dims_in(block) for monomial, _ in terms(dim) for a in monomial):
+            if not isinstance(atom, Operation) or atom.kind != "//" or not symbols(atom.right):
+                continue
+            if all(symbol in self._atoms for symbol in symbols(atom.left, atom.right)):
+                self._atom(atom)
 
     def _invocation(self, invoke: ir.Invoke, function: str) -> str:
         type_ = f"int32_t (*)({', '.join(['void *'] * len(invoke.addresses))})"
