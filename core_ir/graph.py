@@ -57,10 +57,11 @@ ON_DEVICE = "on_device"
 """`on_device(x, device=...)` gives `x`, and asks that it be computed and kept on that device.
 Planning devices turns it into `Value.device`, so no executor meets it."""
 UPDATE = "update"
-"""`update(state, *operands, op=..., **attrs)` gives what that op does, a Concat or a TensorScatter,
-in the memory of `state`: a parameter of `main` that nothing else reads. The operands are on the
-host. After a Concat that result is only returned. Readers slice a second one: the same memory,
-whose extent on the axis is a symbol for its room. The first node with that symbol `binds` it."""
+"""`update(state, *operands, op=..., **attrs)` gives what that op does, a Concat, a TensorScatter or
+a CacheUpdate, in the memory of `state`: a parameter of `main` that nothing else reads. The operands
+are on the host, and a CacheUpdate has one more: the zeros that lengthen the state. The result of a
+state that grows is only returned. Readers slice a second one: the same memory, whose extent on the
+axis is a symbol for its room. The first node with that symbol `binds` it."""
 EXECUTOR_OPS = (IF, WHILE, BIND_SIZES, DEVICE_COPY, ON_DEVICE, UPDATE)
 """No backend is offered these. A partitioned `main`, like each body in it, holds nothing but these
 and calls of regions."""
@@ -168,7 +169,8 @@ class Node:
 def plain_update(update: Node) -> Node:
     """The node that an `UPDATE` stands for."""
     attrs = {name: value for name, value in update.attrs.items() if name not in ("op", "binds")}
-    return Node(update.attrs["op"], update.inputs, update.outputs[:1], attrs, update.origins)
+    inputs = update.inputs[:-1] if update.attrs["op"] == "CacheUpdate" else update.inputs
+    return Node(update.attrs["op"], inputs, update.outputs[:1], attrs, update.origins)
 
 
 def _symbolic_parts(attribute: object) -> Iterator[Symbolic]:

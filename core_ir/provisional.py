@@ -12,15 +12,18 @@ from core_ir.loops.analysis import (
     is_unsigned_division,
     parallel_loop,
     statements,
+    statements_run,
     written_in,
 )
-from core_ir.loops.builder import BYTE_DOTS
+from core_ir.loops.builder import BFLOAT16_DOT, BYTE_DOTS, SMALL_BYTE_DOT
 from core_ir.loops.elementary import expanded, needs_libm
 from core_ir.rewrite import origins_of, rewired, without_dead_nodes
 from core_ir.traversal import post_order
 
 __all__ = [
+    "BFLOAT16_DOT",
     "BYTE_DOTS",
+    "SMALL_BYTE_DOT",
     "Apply",
     "Builder",
     "Expr",
@@ -38,6 +41,7 @@ __all__ = [
     "post_order",
     "rewired",
     "statements",
+    "statements_run",
     "without_dead_nodes",
     "written_in",
 ]

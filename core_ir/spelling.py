@@ -25,7 +25,7 @@ from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import BIND_SIZES, Attrs, Node, Value
 from core_ir.op import Definition, all_ops, find_op
 from core_ir.shapes import normal_axis
-from core_ir.types import DType, Shape, TensorType
+from core_ir.types import Array, DType, Shape, TensorType
 
 Results: TypeAlias = Value | Sequence[Value]
 
@@ -59,6 +59,10 @@ class Use:
     """Makes a symbol, which is named after the node's result and a number."""
     random: Callable[[Shape, float | None], Value]
     """Adds a Random node, given its shape and its seed."""
+    constant: Callable[[str, Array], Value]
+    """Makes a constant, whose name gets a suffix if the model has it already."""
+    narrow_type: str
+    """The file's type of the first input, as in "int4", if that has been read as a wider one."""
 
     def bind(self, sizes: Value, **attrs: str) -> tuple[Symbolic, ...]:
         """A new symbol for each element of an int64 scalar or vector."""

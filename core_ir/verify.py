@@ -169,8 +169,9 @@ def _is_well_typed(node: Node, module: IRModule) -> Faults:
 
 
 def _update_faults(node: Node, module: IRModule) -> Faults:
-    if len(node.outputs) != {"Concat": 2, "TensorScatter": 1}.get(str(node.attrs.get("op"))):
-        yield "it must be a Concat with two results, or a TensorScatter with one"
+    results = {"Concat": 2, "CacheUpdate": 2, "TensorScatter": 1}
+    if len(node.outputs) != results.get(str(node.attrs.get("op"))):
+        yield "it must be a Concat or a CacheUpdate with two results, or a TensorScatter with one"
     yield from _is_well_typed(plain_update(node), module)
     state = node.inputs[0]
     if (

@@ -15,11 +15,12 @@ from byoc.cache.disk import enabled_if
 from byoc.frontend.source import Shapes, Source
 from byoc.generated import Generated
 from byoc.passes import SIMPLIFY
+from byoc.passes.decoders import recognise_decoders
 from byoc.passes.manager import PassManager
 from byoc.passes.quantised import group_quantised, set_rounding
 from byoc.passes.state import check_state, mark_state, successors
 from byoc.placement.partition import Partitioned, with_origins
-from byoc.placement.reading import read_for_targets, wanted_apart
+from byoc.placement.reading import read_for_targets, wanted_apart, wanted_long_hand
 from byoc.placement.replay import PartitionInput
 from byoc.placement.targets import TargetSet
 from byoc.program import choose_executor, link
@@ -89,6 +90,10 @@ class Build:
             if simplification is group_quantised and self.rounding == ONNX:
                 wanted = partial(wanted_apart, self.target_set)
                 module = self.pass_manager.run(group_quantised, module, wanted)
+            elif simplification is recognise_decoders:
+                planned = self.strategy.plan.nodes if self.strategy.plan else {}
+                wanted = partial(wanted_long_hand, self.target_set, planned)
+                module = self.pass_manager.run(recognise_decoders, module, wanted)
             else:
                 module = self.pass_manager.run(simplification, module)
         if self.rounding != ONNX:

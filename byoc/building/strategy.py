@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from byoc.frontend.qlinear import QLINEAR_OPS
+from byoc.frontend.contrib import ONNXRUNTIME_OPS
 from byoc.frontend.queries import BackendQueries
 from byoc.frontend.source import Shapes, Source, read_model
 from byoc.placement.partition import Partitioned
@@ -78,9 +78,9 @@ class Strategy:
 def _is_kept_whole(
     plan: Plan, is_wanted: Callable[[str, Origin], bool], op: str, origin: Origin
 ) -> bool:
-    """Also keep a QLinear op that a plan gives to the fallback, as older releases had to."""
+    """Also keep an op of onnxruntime's that a plan gives to the fallback, as older plans do."""
     named = {Target.of(target).name for target in (plan.host, *plan.targets)}
-    is_on_fallback = op in QLINEAR_OPS and plan.nodes.get(origin.node) not in {None, *named}
+    is_on_fallback = op in ONNXRUNTIME_OPS and plan.nodes.get(origin.node) not in {None, *named}
     return is_on_fallback or is_wanted(op, origin)
 
 

@@ -14,10 +14,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 from google.protobuf import json_format, message, text_format
+from numpy.typing import DTypeLike
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from byoc.frontend.protos import dtype_of, error_context
 from core_ir.errors import ModelError
+from core_ir.ops.quantisation import FLOAT8_FORMATS
 from core_ir.types import MAX_REPEATS, Array, TensorType
 from json_runtime.system.files import HEAD_BYTES, LFS_POINTER, opened, other_kind, reason_of
 
@@ -40,8 +42,14 @@ _PARSE_ERRORS = (
     ValueError,
 )
 _DETAIL_SHOWN = 300
-_NARROW_INTEGERS = {"INT4": np.int8, "UINT4": np.uint8, "INT2": np.int8, "UINT2": np.uint8}
-"""The integer types of under 8 bits, each with the type of a byte that holds its values."""
+_NARROW_TYPES: dict[str, DTypeLike] = {
+    **dict.fromkeys(["INT4", "INT2"], np.int8),
+    **dict.fromkeys(["UINT4", "UINT2"], np.uint8),
+    **dict.fromkeys(
+        ["BFLOAT16", *(f"FLOAT8{kind.upper()}" for kind in FLOAT8_FORMATS)], np.float32
+    ),
+}
+"""The types that only weights may have, each with one of the IR's that holds its values."""
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
@@ -145,15 +153,17 @@ class TensorReader:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 
-    def widened(self, tensor: TensorProto) -> Array | None:
-        """Read integers of under 8 bits as bytes. A tensor of any other type gives None."""
-        if (byte := _NARROW_INTEGERS.get(_type_name(tensor))) is None:
-            return None
+    def widened(self, tensor: TensorProto, keeps_bits: bool) -> Array:
+        """Read a tensor that has a `narrow_type`: integers as bytes, and floats as float32.
+        If it `keeps_bits`, 8-bit floats become their bytes instead."""
         self.embed(tensor := copy(tensor))
         try:
-            return numpy_helper.to_array(tensor).astype(byte)
+            array = numpy_helper.to_array(tensor)
         except ValueError as error:
             raise ModelError(f"the data of {tensor.name!r} does not fill it: {error}") from None
+        if keeps_bits and narrow_type(tensor).startswith("float8"):
+            return array.view(np.uint8)
+        return array.astype(_NARROW_TYPES[_type_name(tensor)])
 
     def _external(self, tensor: TensorProto, nbytes: int) -> memoryview:
         if not nbytes:
@@ -181,6 +191,12 @@ class TensorReader:
         if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
             raise ModelError(f"its data is in {location!r}, outside the model's folder")
         return path
+
+
+def narrow_type(tensor: object) -> str:
+    """Name the type of a tensor that only weights may have. Anything else gives ""."""
+    name = _type_name(tensor) if isinstance(tensor, TensorProto) else ""
+    return name.lower() if name in _NARROW_TYPES else ""
 
 
 def _type_name(tensor: TensorProto) -> str:

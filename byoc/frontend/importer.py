@@ -16,6 +16,7 @@ from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
 from byoc.frontend.broadcasting import Broadcaster
+from byoc.frontend.contrib import CONTRIB_READERS
 from byoc.frontend.control import CONTROL_READERS
 from byoc.frontend.files import TensorReader, load_model
 from byoc.frontend.functions import FunctionTable
@@ -177,6 +178,7 @@ def _undefined_ops(graph: FileGraph, functions: FunctionTable, opset: int) -> Co
         f"{domain_of(node)}::{node.op_type}".removeprefix(f"{ONNX_DOMAIN}::")
         for node in with_nested([*own, *(node for f in called.values() for node in f.node)])
         if not functions.called_by(node) and not _is_defined(_schema(node, opset))
+        if f"{domain_of(node)}::{node.op_type}" not in CONTRIB_READERS
     )
 
 

@@ -14,12 +14,12 @@ from onnx import FunctionProto, TensorProto
 from onnx.defs import OpSchema
 
 from byoc.frontend.broadcasting import Broadcaster
+from byoc.frontend.contrib import CONTRIB_READERS, Outputs, read_contrib
 from byoc.frontend.control import CONTROL_READERS
 from byoc.frontend.custom_ops import Definition, definition_of
 from byoc.frontend.fallback import OpaqueGroup
-from byoc.frontend.files import TensorReader
+from byoc.frontend.files import TensorReader, narrow_type
 from byoc.frontend.functions import LAYERS, body_of, credited_to, schema_function
-from byoc.frontend.narrow_weights import MATMUL_N_BITS, read_matmul_n_bits
 from byoc.frontend.opaque import Excerpts
 from byoc.frontend.protos import (
     ONNX_DOMAIN,
@@ -49,6 +49,12 @@ from core_ir.types import Array, DType, Shape, TensorType
 from json_runtime.format.program import ENTROPY, RANDOM_INPUTS, RUN_NUMBER
 
 MAX_DEPTH = 64
+_CONVERTERS = {
+    f"{ONNX_DOMAIN}::Cast": ("bfloat16", "float8"),
+    f"{ONNX_DOMAIN}::DequantizeLinear": ("int", "uint", "float8"),
+    "com.microsoft::GatherBlockQuantized": ("int4", "uint4"),
+}
+"""The ops that may read weights of narrow types, each with how the names of those start."""
 
 
 class RandomSource:
@@ -208,12 +214,12 @@ class Scope:
                 self._group = OpaqueGroup(self, node, str(error))
 
     def _operand(self, node: FileNode, name: str) -> Value:
-        """Get an input of a node. Weights of under 8 bits that it only dequantises become bytes."""
+        """Get an input of a node. Narrow weights that it only converts are read as a wider type."""
         tensor = self.owner(name).graph.initializers.get(name)
-        if node.proto.op_type != "DequantizeLinear" or not isinstance(tensor, TensorProto):
+        kinds = _CONVERTERS.get(node.op, ())
+        if not (isinstance(tensor, TensorProto) and narrow_type(tensor).startswith(kinds)):
             return self.value(name)
-        if (data := self.context.tensors.widened(tensor)) is None:
-            return self.value(name)
+        data = self.context.tensors.widened(tensor, keeps_bits=node.proto.op_type != "Cast")
         self.folder.baked.add((widened := self.folder.constant(name, data)).name)
         return widened
 
@@ -238,13 +244,12 @@ class Scope:
         if node.op in QLINEAR_OPS:
             self._inline(node, qlinear_function(node.proto, inputs), is_standard=True)
             return
-        if node.op == MATMUL_N_BITS:
-            if not self._added_whole(node, is_wanted=self.context.queries.result_types is not None):
-                with _typing():
-                    self._values[node.outputs[0]] = read_matmul_n_bits(self, node, inputs)
-            return
         if domain_of(node.proto) != ONNX_DOMAIN and (custom := definition_of(node.op)):
             self._add_custom(node, custom, list(inputs))
+            return
+        if node.op in CONTRIB_READERS:
+            if not self._added_whole(node):
+                self._add_contrib(node, inputs)
             return
         schema = self.schema(node)
         if read := CONTROL_READERS.get(schema.name):
@@ -273,9 +278,9 @@ class Scope:
         group = OpaqueGroup(self, node, f"it is an op of the backend {custom.backend!r}")
         self._values.update(group.close_as(types))
 
-    def _added_whole(self, node: FileNode, is_wanted: bool = False) -> bool:
+    def _added_whole(self, node: FileNode) -> bool:
         """Add the node as an opaque one, if a backend wants it so and it can be typed so."""
-        if is_wanted or self.context.queries.is_kept_whole(node.op, node.origin):
+        if self.context.queries.is_kept_whole(node.op, node.origin):
             with suppress(UnsupportedError):
                 group = OpaqueGroup(self, node, "it is left whole for a target")
                 if (results := group.close(self.graph.nodes.index(node) + 1)) is not None:
@@ -316,26 +321,46 @@ class Scope:
     def _add_defined(
         self, node: FileNode, schema: OpSchema, inputs: Sequence[Value | None]
     ) -> None:
-        """Add the nodes that the op's reader makes, their results named as in the file."""
-        outputs = node.outputs
-        if len(outputs) > schema.max_output:
-            raise ModelError(f"it cannot have {len(outputs)} outputs")
-        use = Use(
-            schema.name,
-            max(self.context.opset, schema.since_version),
-            tuple(filter(None, inputs)),
-            tuple(name in self.graph.wanted for name in outputs),
-            builder := Builder((node.origin,)),
-            self.folder.known_elements,
-            lambda position: self.folder.new_size(f"{outputs[0]}.{position}"),
-            partial(self.context.random.draw, builder, self.trips),
-        )
+        if len(node.outputs) > schema.max_output:
+            raise ModelError(f"it cannot have {len(node.outputs)} outputs")
+        use = self._use(node, schema.name, max(self.context.opset, schema.since_version), inputs)
         results = self._read(use, node, schema, inputs)
         results = [results] if isinstance(results, Value) else results
         if any(use.wanted[len(results) :]):
             raise UnsupportedError(f"its output {schema.outputs[len(results)].name!r} is read")
+        self._keep_read(node, use, results)
+
+    def _add_contrib(self, node: FileNode, inputs: Sequence[Value | None]) -> None:
+        use, attrs = self._use(node, node.op, 1, inputs), plain_attributes(node.proto)
+        with _typing():
+            results = read_contrib(use, inputs, attrs)
+        for name, result in itertools.zip_longest(node.outputs, results):
+            if result is None and name in self.graph.wanted:
+                raise UnsupportedError(f"its output {name!r} is read")
+        self._keep_read(node, use, results)
+
+    def _use(self, node: FileNode, op: str, opset: int, inputs: Sequence[Value | None]) -> Use:
+        return Use(
+            op,
+            opset,
+            tuple(filter(None, inputs)),
+            tuple(name in self.graph.wanted for name in node.outputs),
+            builder := Builder((node.origin,)),
+            self.folder.known_elements,
+            lambda position: self.folder.new_size(f"{node.outputs[0]}.{position}"),
+            partial(self.context.random.draw, builder, self.trips),
+            self.folder.constant,
+            "".join(narrow_type(self.owner(n).graph.initializers.get(n)) for n in node.reads[:1]),
+        )
+
+    def _keep_read(self, node: FileNode, use: Use, results: Outputs) -> None:
+        """Add the nodes that a reader has made, their results named as in the file."""
         made = {value for new in use.builder.nodes for value in new.outputs}
-        given = [(name, value) for name, value in zip(outputs, results, strict=False) if name]
+        given = [
+            (name, value)
+            for name, value in zip(node.outputs, results, strict=False)
+            if name and value
+        ]
         named = {value: replace(value, name=name) for name, value in given if value in made}
         self._values.update((name, named.get(value, value)) for name, value in given)
         self.keep([rewired(new, named) for new in use.builder.nodes])

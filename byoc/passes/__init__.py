@@ -9,6 +9,7 @@ from byoc.passes.canonicalise import (
     remove_dead_code,
     remove_identities,
 )
+from byoc.passes.decoders import recognise_decoders
 from byoc.passes.fold import fold_constants
 from byoc.passes.idioms import recognise_attention, recognise_gelu, recognise_layer_norm
 from byoc.passes.quantised import group_quantised
@@ -26,6 +27,7 @@ SIMPLIFY: tuple[Callable[[IRModule], IRModule], ...] = (
     recognise_gelu,
     recognise_layer_norm,
     recognise_attention,
+    recognise_decoders,
     remove_identities,
 )
 """In order. The first five leave the others fewer spellings to know, and the last tidies up."""

@@ -14,7 +14,7 @@ from core_ir.rewrite import inline_fused, map_functions, rewired, without_dead_n
 from core_ir.types import DType
 
 _HALF, _SINGLE = DType.FLOAT16, DType.FLOAT32
-_READ_ROUNDED = ("BitCast", "IsInf")
+READ_ROUNDED = ("BitCast", "IsInf")
 """They ask about the float16 itself: a guard against overflow must see what would overflow."""
 
 
@@ -67,7 +67,7 @@ class _Widener:
 
     def _gains(self, node: Node) -> bool:
         """Whether a node is more precise in float32. Moving or selecting elements loses nothing."""
-        if node.op not in all_ops() or node.op in _READ_ROUNDED:
+        if node.op not in all_ops() or node.op in READ_ROUNDED:
             return False
         if node.op in REARRANGEMENTS:
             is_returned = self._results.issuperset(node.outputs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from byoc.passes.float16 import READ_ROUNDED
 from byoc.passes.partial_values import SIZE_TYPES, as_objects, is_traced, traced
 from byoc.passes.retype import Retyper, size_names
 from core_ir.builder import Builder
@@ -21,10 +22,11 @@ from core_ir.graph import BIND_SIZES, Constant, IRModule, Node, Value
 from core_ir.names import UniqueNames
 from core_ir.op import all_ops, find_op
 from core_ir.ops.generate import DIMS
+from core_ir.ops.layout import REARRANGEMENTS
 from core_ir.rewrite import with_functions, without_dead_nodes
 from core_ir.symbolic import MAX_ELEMENTS, evaluate_symbolically
 from core_ir.traversal import post_order
-from core_ir.types import Array
+from core_ir.types import Array, DType
 
 MAX_GROWTH = 1 << 16
 """A folded node may give this many elements, or else as many as its operands hold."""
@@ -38,6 +40,8 @@ MAX_COMPUTED_SIZES = 1 << 12
 MAX_FORMULA = 400
 """The characters in the formula of an extent. A longer one is bound to a symbol, since each layer
 of a model may double it."""
+_DEQUANTISERS = ("DequantizeLinear", "DequantizeFloat8", "DequantizeNBits")
+"""These are not folded, so that quantised weights stay as small as they are."""
 
 
 def fold_constants(module: IRModule) -> IRModule:
@@ -68,6 +72,7 @@ class ConstantFolder(Retyper):
         self._contents: dict[Value, tuple[Dim, ...]] = {}
         self._producers: dict[Value, Node] = {}
         """Of the small tensors whose elements may be known in part."""
+        self._unrounded: dict[Value, Array] = {}
         self._counted: set[Value] = set()
         self._budget = BUDGET
 
@@ -153,7 +158,7 @@ class ConstantFolder(Retyper):
             return self._bind(node)
         if node.op not in all_ops() or not all(value.type.is_static for value in node.outputs):
             return [node]
-        if node.op == "DequantizeLinear":  # quantised weights stay as small as they are
+        if node.op in _DEQUANTISERS:
             return [node]
         is_numeric = all(isinstance(value, Constant) for value in node.operands)
         try:
@@ -169,14 +174,31 @@ class ConstantFolder(Retyper):
             return [node]
         operands = [value.data if isinstance(value, Constant) else None for value in node.inputs]
         arrays = evaluate_op(node.op, operands, node.attrs)
-        for output, array in zip(node.outputs, arrays, strict=True):
+        unrounded = self._in_excess_precision(node) or arrays
+        for output, array, exact in zip(node.outputs, arrays, unrounded, strict=True):
             unchanged = [v for v, data in zip(node.inputs, operands, strict=True) if data is array]
             if unchanged and unchanged[0]:
                 self._replacements[output] = unchanged[0]
             else:
-                self._define(output, array)
+                with np.errstate(over="ignore"):
+                    self._define(output, exact.astype(array.dtype, copy=False))
+                if exact.dtype != array.dtype:
+                    self._unrounded[self._replacements[output]] = exact
                 self.baked.update(value.name for value in node.operands)
         return []
+
+    def _in_excess_precision(self, node: Node) -> Sequence[Array] | None:
+        """A node's results with float32 for float16, as `float16` has the host compute them."""
+        moves = node.op in (*REARRANGEMENTS, "Cast")
+        halves = [value for value in node.operands if value.dtype == DType.FLOAT16]
+        if node.op in READ_ROUNDED or not any(v in self._unrounded or not moves for v in halves):
+            return None
+
+        def widened(value: Value | None) -> Array | None:
+            data = self._unrounded.get(value, value.data) if isinstance(value, Constant) else None
+            return data.astype(np.float32) if data is not None and value in halves else data
+
+        return evaluate_op(node.op, list(map(widened, node.inputs)), node.attrs)
 
     def _can_afford(self, node: Node) -> bool:
         """Whether folding a node stays within the limits on size and work. If so, charge for it."""

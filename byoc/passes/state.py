@@ -100,7 +100,7 @@ def _can_follow(output: TensorType, state: TensorType) -> bool:
 
 
 def update_in_place(module: IRModule, spared: Container[str] = ()) -> IRModule:
-    """Turn each Concat and TensorScatter that makes a state's next value into an `UPDATE`.
+    """Turn each op that appends to a state or scatters into it into an `UPDATE`.
 
     It must be the only reader of the old value, and its origins must not be among `spared`.
     """
@@ -133,12 +133,13 @@ class _Updater:
         self._names = UniqueNames(size.name for size in (*self._given, *bound))
         self._rooms: dict[Dim, Symbolic] = {}
         """By length. States that share a room also share their readers' kernels."""
+        self._blanks: dict[TensorType, Value] = {}
 
     def can_update(self, state: Value, node: Node) -> bool:
         is_only_reader = self._main.readers.get(state) == (node,) and state not in node.inputs[1:]
         if not is_only_reader or state in self._main.returned:
             return False
-        if node.op == "Concat" and len(node.inputs) == 2:
+        if node.op == "CacheUpdate" or (node.op == "Concat" and len(node.inputs) == 2):
             return self._given.issuperset(symbols(*node.output.shape))
         return node.op == "TensorScatter"
 
@@ -152,8 +153,19 @@ class _Updater:
             attrs["binds"] = (self._rooms[length],)
         shape = (*following.shape[:axis], self._rooms[length], *following.shape[axis + 1 :])
         memory = Value(f"_{following.name}", TensorType(following.dtype, shape))
-        update = replace(node, op=UPDATE, outputs=(following, memory), attrs=attrs)
-        b = Builder()
-        rows = b.add("Slice", memory, axes=(axis,), starts=(0,), ends=(length,), steps=(1,))
+        before, after = Builder(node.origins), Builder(node.origins)
+        blank = [self._blank(before, node)] if node.op == "CacheUpdate" else []
+        inputs, outputs = (*node.inputs, *blank), (following, memory)
+        update = replace(node, op=UPDATE, inputs=inputs, outputs=outputs, attrs=attrs)
+        rows = after.add("Slice", memory, axes=(axis,), starts=(0,), ends=(length,), steps=(1,))
         self.read_as[following] = named = replace(rows, name=following.name)
-        return [update, replace(b.nodes[0], outputs=(named,), origins=node.origins)]
+        return [*before.nodes, update, replace(after.nodes[0], outputs=(named,))]
+
+    def _blank(self, builder: Builder, node: Node) -> Value:
+        """The zeros by which a CacheUpdate lengthens its cache."""
+        old, new, axis = node.operands[0].shape, node.output.shape, node.attrs["axis"]
+        shape = (*new[:axis], new[axis] - old[axis], *new[axis + 1 :])
+        if (type_ := TensorType(node.output.dtype, shape)) not in self._blanks:
+            zeros = builder.add("ConstantOfShape", shape=shape, value=0, dtype=type_.dtype)
+            self._blanks[type_] = zeros
+        return self._blanks[type_]

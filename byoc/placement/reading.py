@@ -6,8 +6,10 @@ from dataclasses import replace
 from onnx import ModelProto, TypeProto
 
 from byoc.backend import Backend, EachOp, Rule
+from byoc.frontend.contrib import ONNXRUNTIME_OPS
 from byoc.frontend.qlinear import QLINEAR_OPS
 from byoc.frontend.queries import BackendQueries
+from byoc.passes.decoders import DECODER_OPS
 from byoc.placement.composites import is_divisible, parts_in
 from byoc.placement.match import Claim, RuleMatcher
 from byoc.placement.targets import TargetSet, ops_of
@@ -53,7 +55,7 @@ def read_for_targets(
         return claim is not None
 
     def is_kept_whole(op: str, origin: Origin) -> bool:
-        return is_kept(origin, is_named(op) or (op in QLINEAR_OPS and has_checks))
+        return is_kept(origin, is_named(op) or (op in ONNXRUNTIME_OPS and has_checks))
 
     def keeps_declared_sizes(origin: Origin) -> bool:
         return needs_fixed_sizes or is_kept(origin, any(t.name not in runners for t in targets))
@@ -104,6 +106,33 @@ def wanted_apart(target_set: TargetSet, apart: IRModule, grouped: IRModule) -> s
     matched = {v for node, claim in claims.items() if claim.match.nodes[1:] for v in node.outputs}
     groups = {group.output: group for group in filter(is_divisible, grouped.main.all_nodes)}
     return (matched - groups.keys()) | {v for v, group in groups.items() if is_wanted(group)}
+
+
+def wanted_long_hand(
+    target_set: TargetSet, planned: Mapping[str, str], before: IRModule, after: IRModule
+) -> set[Value]:
+    """The results of the idioms that must stay as the file spells them.
+
+    Those are the ones that pins or a plan divide, and each of which a target claims a part, unless
+    that target or an earlier one takes the op whole.
+    """
+    targets, old = target_set.targets, set(before.main.all_nodes)
+    parts, whole = (RuleMatcher(m.main, targets, target_set).claims for m in (before, after))
+    takers = {(o, claim.target) for node, claim in parts.items() for o in node.origins}
+
+    def is_wanted(node: Node) -> bool:
+        homes = (target_set.pins.get(o.node) or planned.get(o.node) for o in node.origins)
+        if len(set(homes)) > 1:
+            return True
+        for name in (target.name for target in targets):
+            if node in whole and whole[node].target == name:
+                return False
+            if any((origin, name) in takers for origin in node.origins):
+                return True
+        return False
+
+    made = (node for node in after.main.all_nodes if node.op in DECODER_OPS and node not in old)
+    return {node.output for node in made if is_wanted(node)}
 
 
 def _runs_onnx(backend: Backend) -> bool:

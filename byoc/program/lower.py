@@ -138,15 +138,17 @@ class _Lowering:
         plain, axis = plain_update(node), node.attrs["axis"]
         yield from checks_of(Function("update", (), (plain,), ()))
         state, *operands = (self._value(value, HOST) for value in node.operands)
-        if plain.op == "Concat":
-            memory = node.outputs[1]
-            view = program.View(*tensor_fields(memory.type), state, device=memory.device)
-            self._positions[memory] = self._add(view)
-            buffers, start = (self._positions[memory], *operands), node.operands[0].shape[axis]
-            yield program.Update(buffers, axis, to_size(start), origins=node.origins)
-        else:
+        if plain.op == "TensorScatter":
             self._positions[node.output], wraps = state, node.attrs["mode"] == "circular"
             yield program.Update((state, *operands), axis, 0, wraps, True, node.origins)
+            return
+        memory, (*scattered, appended) = node.outputs[1], operands
+        view = program.View(*tensor_fields(memory.type), state, device=memory.device)
+        state = self._positions[memory] = self._add(view)
+        start, end = (to_size(value.shape[axis]) for value in (node.operands[0], plain.output))
+        yield program.Update((state, appended), axis, start, origins=node.origins)
+        if scattered:
+            yield program.Update((state, *scattered), axis, 0, False, True, node.origins, end)
 
     def _control(self, node: Node) -> program.Control:
         condition, *others = node.operands

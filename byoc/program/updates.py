@@ -86,7 +86,8 @@ class UpdateCompiler:
         shape, size = self._frame.shape(rows), asm.size(state.shape[axis])
         row = asm.fold(Opcode.MULTIPLY, [*shape[axis + 1 :], asm.literal(rows.dtype.itemsize)])
         runs, length = asm.fold(Opcode.MULTIPLY, [asm.one, *shape[:axis]]), shape[axis]
-        start, nbytes = asm.size(update.start), self._frame.nbytes(rows)
+        start, end = asm.size(update.start), asm.size(update.end or 0)
+        nbytes = self._frame.nbytes(rows)
         with asm.unless((EQUAL, nbytes, asm.zero)), asm.counting(runs) as run:
             if starts:
                 batch = asm.step(Opcode.DIVIDE, run, asm.compute(Opcode.DIVIDE, runs, shape[0]))
@@ -99,6 +100,8 @@ class UpdateCompiler:
             fits = [(AT_MOST, asm.zero, start), (AT_MOST, start, size)]
             if not update.wraps:
                 fits.append((EQUAL, before_end, length))
+            if update.end is not None:
+                fits.append((AT_MOST, asm.step(Opcode.ADD, start, length), end))
             for condition in fits:
                 asm.require(update_does_not_fit(update), condition, of_data=True)
             wrapped = asm.zero, before_end, self._minus(length, before_end)

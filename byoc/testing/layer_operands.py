@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from byoc.testing.op_draft import WITH_AXES, OpDraft, Sizes, fills
 from byoc.testing.recipe import ValueRange
+from core_ir.ops.quantisation import FLOAT8_FORMATS
 
 _IMAGES = (3, 4, 4, 5)
+_BYTES = ValueRange(0, 255, step=1)
 
 
 @fills("MatMul", "MatMulInteger")
@@ -27,16 +29,49 @@ def _draw_gemm(draft: OpDraft) -> None:
     draft.follow_one_of(2, [(columns,), (rows, columns), (rows, 1), (), (1, columns)])
 
 
-@fills("Attention")
+@fills("Attention", "GroupQueryAttention")
 def _draw_attention(draft: OpDraft) -> None:
     batch, heads, queries, depth = draft.lead([4])
-    keys = draft.size("keys")
+    keys, groups = draft.size("keys"), heads
     draft.require(min(depth, keys) > 0)
-    draft.follow(1, (batch, heads, keys, depth), ValueRange(-1, 1))
-    draft.follow(2, (batch, heads, keys, draft.pick("width", (depth, 2))))
+    if draft.op == "GroupQueryAttention":
+        groups = draft.pick("groups", (min(heads, 1), heads))
+        draft.attr("window", (0, 2) if draft.attr("is_causal", (True, False)) else (0,))
+        draft.follow(4, (batch,), ValueRange(1, keys, step=1))
+    draft.follow(1, (batch, groups, keys, depth), ValueRange(-1, 1))
+    draft.follow(2, (batch, groups, keys, draft.pick("width", (depth, 2))))
     masks = [(1, 1, queries, keys), (batch, 1, 1, keys), (batch, heads, queries, keys)]
     draft.follow_one_of(3, masks)
     draft.attr("scale", (0.5, 0.125))
+
+
+@fills("CacheUpdate")
+def _draw_cache_update(draft: OpDraft) -> None:
+    batch, heads, past, depth = draft.lead([4])
+    new = draft.pick("rows", (1, 2))
+    draft.require(draft.attr("axis", [2]) == 2 and draft.attr("length", [past + new]) >= past + new)
+    draft.follow(1, (batch, heads, new, depth))
+    draft.follow(2, (batch,), ValueRange(0, past, step=1))
+
+
+@fills("DequantizeFloat8")
+def _draw_float8(draft: OpDraft) -> None:
+    shape = draft.lead(WITH_AXES, span=ValueRange(0, 100, step=1))
+    draft.attr("kind", list(FLOAT8_FORMATS))
+    draft.follow_one_of(1, [(), (shape[draft.attr("axis", range(len(shape)))],)])
+
+
+@fills("MatMulNBits", "DequantizeNBits")
+def _draw_levels(draft: OpDraft) -> None:
+    *outer, last = draft.lead(WITH_AXES)
+    bits, size = draft.attr("bits", (4, 8, 2)), draft.attr("block_size", (16, 4, 32))
+    is_product = draft.op == "MatMulNBits"
+    length = last if is_product else draft.attr("length", [last * 8 // bits])
+    rows, blocks = [draft.size("columns")] if is_product else outer, -(-length // size)
+    if is_product:
+        draft.follow(1, (*rows, blocks, size * bits // 8), _BYTES)
+    draft.follow(1 + is_product, (*rows, blocks), ValueRange(-1 / 8, 1 / 8))
+    draft.follow(2 + is_product, (*rows, -(-blocks * bits // 8)), _BYTES)
 
 
 @fills("Conv")

@@ -27,6 +27,14 @@ DTYPES = tuple(dict.fromkeys([DType.FLOAT32, DType.INT64, DType.INT32, *reversed
 """Every element type, the usual ones first."""
 
 _ONNX_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
+_INTEGER_OPERANDS: dict[str, dict[int, tuple[DType, ...]]] = {
+    "CacheUpdate": {2: (DType.INT64,)},
+    "DequantizeFloat8": {0: (DType.UINT8,)},
+    "DequantizeNBits": dict.fromkeys((0, 2), (DType.UINT8,)),
+    "GroupQueryAttention": {4: (DType.INT64,)},
+    "MatMulNBits": dict.fromkeys((1, 3), (DType.UINT8,)),
+}
+"""For ops that ONNX lacks, by position. Their other operands are floats."""
 FILLERS: dict[str, Filler] = {}
 WITH_AXES = (1, 2, 3, 4)
 """The ranks of an operand that needs at least one axis."""
@@ -152,6 +160,8 @@ def _onnx_dtypes(op: str, position: int) -> tuple[DType, ...]:
         return BYTES
     if op not in all_ops():
         return DTYPES
+    if op in _INTEGER_OPERANDS:
+        return _INTEGER_OPERANDS[op].get(position, (DType.FLOAT32, DType.FLOAT16))
     if not onnx.defs.has(op):
         raise NoCaseError
     parameters = find_op(op).signature.parameters

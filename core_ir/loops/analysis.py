@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from core_ir.dim import Dim, Operation, Symbol, bounds, symbols
+from core_ir.dim import Dim, Operation, Symbol, bounds, symbols, terms
 from core_ir.expr import Expr, IndexValue, walk
 from core_ir.loops import ir
 from core_ir.traversal import post_order
+
+_VERY_MANY = 1 << 20
 
 
 def statements(block: ir.Block) -> Iterator[ir.Statement]:
@@ -128,6 +130,18 @@ def parallel_loop(kernel: ir.Kernel) -> ir.For | None:
         case (ir.For(is_parallel=True) as loop,):
             return loop
     return None
+
+
+def statements_run(block: ir.Block) -> Dim | None:
+    """At most how many statements a block runs, by the model's sizes. None if nothing bounds it."""
+    total: Dim = 0
+    for statement in block:
+        inner = statements_run(statement.body) if isinstance(statement, ir.For | ir.If) else 1
+        if inner is None or isinstance(statement, ir.While | ir.CopyBytes):
+            return None
+        trips = statement.extent if isinstance(statement, ir.For) else 1
+        total += inner * (bounds(trips)[1] if any(s.extent for s in symbols(trips)) else trips)
+    return total if all(abs(coefficient) < _VERY_MANY for _, coefficient in terms(total)) else None
 
 
 def is_unsigned_division(division: Operation) -> bool:

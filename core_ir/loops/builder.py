@@ -11,6 +11,8 @@ from core_ir.loops import ir
 from core_ir.types import DType
 
 BYTE_DOTS = {DType.UINT8: "dot_u8_i8", DType.INT8: "dot_i8_i8"}
+SMALL_BYTE_DOT = "dot_u7_i8"
+BFLOAT16_DOT = "dot_bf16"
 
 
 class LoopBuilder:
@@ -56,6 +58,12 @@ class LoopBuilder:
         """Name the memory at an address, which is an int64."""
         buffer = ir.Buffer(f"m{next(self._numbers)}", dtype)
         self.emit(ir.DefineBuffer(buffer, address))
+        return buffer
+
+    def local(self, dtype: DType, size: int) -> ir.Buffer:
+        """Make a buffer on the thread's stack, which lasts until this block ends."""
+        buffer = ir.Buffer(f"m{next(self._numbers)}", dtype)
+        self.emit(ir.Allocate(buffer, size))
         return buffer
 
     @contextmanager
@@ -136,6 +144,16 @@ def byte_dot(left: DType, a: Expr, b: Expr, total: Expr) -> Expr:
     of type `left`.
     """
     return Apply(DType.INT32, BYTE_DOTS[left], (a, b, total), lanes=total.lanes)
+
+
+def small_byte_dot(a: Expr, b: Expr, total: Expr) -> Expr:
+    """As `byte_dot`, on any CPU with four bytes in each lane. Those of `a` are from 0 to 127."""
+    return Apply(DType.INT32, SMALL_BYTE_DOT, (a, b, total), lanes=total.lanes)
+
+
+def bfloat16_dot(a: Expr, b: Expr, total: Expr) -> Expr:
+    """Add to each float32 of `total` the dot product of two bfloat16s in an int32 of each."""
+    return Apply(DType.FLOAT32, BFLOAT16_DOT, (a, b, total), lanes=total.lanes)
 
 
 def shuffle(vectors: tuple[Expr, ...], picks: tuple[int, ...]) -> Expr:

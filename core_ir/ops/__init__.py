@@ -6,7 +6,7 @@ from core_ir.ops import _computed, _recurrent  # noqa: F401 - they only declare 
 
 _FAMILIES = (
     "elementwise activation reduction linear overlap pool sampling normalization attention layout"
-    " slicing indexing search spectra resize generate random quantisation quantised"
+    " slicing indexing search spectra resize generate random quantisation narrow quantised"
 )
 FAMILIES = tuple(import_module(f"{__name__}.{name}") for name in _FAMILIES.split())
 """The modules that define ops, in the manual's order."""

@@ -2,18 +2,27 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from core_ir.builder import Builder
 from core_ir.dim import Dim, maximum
 from core_ir.graph import Value
 from core_ir.op import composite
-from core_ir.ops._checks import require, require_at_most, require_broadcasts_to, require_kind
+from core_ir.ops._checks import (
+    require,
+    require_at_most,
+    require_axes,
+    require_broadcasts_to,
+    require_kind,
+    require_shape,
+)
 from core_ir.ops._common import (
     converted,
     counting,
     cut,
     integer,
+    replaced,
     reshaped,
     split_heads,
     wide_type,
@@ -44,8 +53,9 @@ def attention(
     `q` is [batch, heads, queries, depth], `k` is [batch, heads, keys, depth] and `v` is
     [batch, heads, keys, width]. `mask` has four axes, and broadcasts to [batch, heads, queries,
     keys]. With `nan_to_zero`, each NaN that the softmax gives is taken as 0, as where a whole row
-    is masked by -inf. ONNX's caches, grouped heads and kinds of mask become nodes around it. With a
-    soft cap, or where the scores are an output, it is read as its parts.
+    is masked by -inf. ONNX's caches and kinds of mask become nodes around it, and with grouped
+    heads or a causal flag it is GroupQueryAttention. With a soft cap, or where the scores are an
+    output, it is read as its parts.
     """
     require_kind("f", q, k, v, mask)
     for operand in filter(None, (q, k, v, mask)):
@@ -60,6 +70,66 @@ def attention(
         is_nan = builder.add("IsNaN", weights)
         weights = builder.add("Where", is_nan, builder.scalar(0, dtype), weights)
     return converted(builder, builder.add("MatMul", weights, values), q.dtype)
+
+
+@composite("GroupQueryAttention")
+def group_query_attention(
+    builder: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+    window: int = 0,
+    nan_to_zero: bool = False,
+) -> Value:
+    """A decoder's Attention. `k` and `v` are whole caches, and may have fewer heads than `q`: each
+    serves a run of consecutive ones. `lengths`, an int64 vector, tells how many of each batch's
+    keys are in use, and is all by default. Query `i` has the place `max(length - queries, 0) + i`.
+    If it `is_causal` it sees no key after that, and with a `window` only so many up to there."""
+    require_kind("f", q, k, v, mask)
+    for operand in filter(None, (q, k, v, mask)):
+        require(operand.rank == 4, f"expected operands with four axes, not {operand.type}")
+    require(window == 0 or (window > 0 and is_causal), "a window must be positive, and causal")
+    batch, _, queries, _ = q.shape
+    keys, visible = k.shape[2], []
+    if mask:
+        require_broadcasts_to(mask, (*q.shape[:3], keys), "the mask")
+    key, first = counting(builder, keys), integer(builder, maximum(keys - queries, 0))
+    if lengths:
+        require(lengths.dtype == DType.INT64, f"the lengths are {lengths.type}, not int64")
+        require_shape(lengths, (batch,), "the lengths")
+        lengths = reshaped(builder, lengths, (batch, 1, 1, 1))
+        first = builder.add("Sub", lengths, integer(builder, queries))
+        first = builder.add("Max", first, integer(builder, 0))
+        visible.append(builder.add("Less", key, lengths))
+    if is_causal:
+        place = builder.add("Add", first, counting(builder, queries, 2))
+        visible += _within_reach(builder, place, key, (window - 1, 0))
+    rows, bias = _grouped(builder, q, _bias(builder, mask, visible, q.dtype), k.shape[1])
+    y = builder.add("Attention", rows, k, v, bias, scale=scale, nan_to_zero=nan_to_zero)
+    return reshaped(builder, y, (*q.shape[:3], v.shape[3]))
+
+
+@composite("CacheUpdate")
+def cache_update(
+    builder: Builder, cache: Value, rows: Value, starts: Value, *, axis: int, length: Dim
+) -> Value:
+    """`cache`, lengthened with zeros to `length` along `axis`, and with `rows` written there from
+    `starts[i]` on in batch `i`."""
+    require_axes([axis], cache.rank)
+    require_at_most(cache.shape[axis], length, "the length of the cache")
+    require(rows.rank == cache.rank, f"it cannot write {rows.type} into {cache.type}")
+    pairs = zip(cache.shape, replaced(rows.shape, axis, cache.shape[axis]), strict=True)
+    cache = reshaped(
+        builder, cache, tuple(same(*pair, "the extents of the rows") for pair in pairs)
+    )
+    pads = replaced((0,) * 2 * cache.rank, cache.rank + axis, length - cache.shape[axis])
+    longer = builder.add("Pad", cache, pads=pads)
+    return builder.add("TensorScatter", longer, rows, starts, axis=axis)
 
 
 def _scaled_scores(builder: Builder, q: Value, k: Value, scale: float) -> Value:
@@ -156,8 +226,8 @@ def _read_attention(
     require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more")
     require(qk_matmul_output_mode in range(4), "qk_matmul_output_mode must be from 0 to 3")
     if is_packed:
-        q = _unpacked(b, q, q_num_heads, "q_num_heads")
-        k, v = (_unpacked(b, x, kv_num_heads, "kv_num_heads") for x in (k, v))
+        q = heads_apart(b, q, q_num_heads, "q_num_heads")
+        k, v = (heads_apart(b, x, kv_num_heads, "kv_num_heads") for x in (k, v))
     if past_key and past_value:
         k, v = b.add("Concat", past_key, k, axis=2), b.add("Concat", past_value, v, axis=2)
     scores_shape = (*q.shape[:3], k.shape[2])
@@ -165,28 +235,43 @@ def _read_attention(
     past = past_key.shape[2] if past_key else 0
     if mask:
         mask = _additive(b, mask, scores_shape, q.dtype, may_be_short=use.opset >= 24)
-    bias = _bias(b, mask, _visible(b, scores_shape, reach, past, lengths), q.dtype)
     queries, scale = _scaled(b, q, scale)
-    queries, bias = _grouped(b, queries, bias, k.shape[1])
-
     precision = _PRECISIONS.get(softmax_precision)
-    if softcap > 0 or any(use.wanted[3:]) or precision not in (None, q.dtype) or v.dtype != q.dtype:
+    is_in_parts = softcap > 0 or any(use.wanted[3:]) or precision not in (None, q.dtype)
+    is_in_parts |= v.dtype != q.dtype
+    is_flag_enough = reach == (-1, 0) and past + q.shape[2] == k.shape[2]
+    is_flag_enough &= not (mask or lengths or is_in_parts)
+    visible = () if is_flag_enough else _visible(b, scores_shape, reach, past, lengths)
+    bias, shown = _bias(b, mask, visible, q.dtype), []
+    if is_in_parts:
+        queries, bias = _grouped(b, queries, bias, k.shape[1])
         steps = _steps(b, _scaled_scores(b, queries, k, scale), bias, softcap, precision)
         y = converted(b, b.add("MatMul", steps[-1], converted(b, v, steps[-1].dtype)), q.dtype)
         shown = [reshaped(b, converted(b, steps[qk_matmul_output_mode], q.dtype), scores_shape)]
     else:
-        y, shown = _zero_where_masked(b, use.emit(queries, k, v, bias, scale=scale)[0], bias), []
-    batch, heads, length, _ = q.shape
-    y = reshaped(b, y, (batch, heads, length, v.shape[3]))
-    if is_packed:
-        y = b.add("Transpose", y, perm=_SWAP_HEADS)
-        y = reshaped(b, y, (batch, length, heads * v.shape[3]))
-    return [y, k, v, *shown]
+        y = attend(b, queries, k, v, bias, scale=scale, is_causal=is_flag_enough)
+        y = _zero_where_masked(b, y, bias)
+    y = reshaped(b, y, (*q.shape[:3], v.shape[3]))
+    return [heads_joined(b, y) if is_packed else y, k, v, *shown]
 
 
-def _unpacked(b: Builder, x: Value, heads: int, attribute: str) -> Value:
+def attend(b: Builder, q: Value, k: Value, *others: Value | None, **attrs: Any) -> Value:
+    """Add a GroupQueryAttention or, where that says no more, an Attention."""
+    if q.shape[1] != k.shape[1] or any(others[2:]) or attrs.get("is_causal"):
+        return b.add("GroupQueryAttention", q, k, *others, **attrs)
+    attrs.pop("is_causal", None)
+    return b.add("Attention", q, k, *others, **attrs)
+
+
+def heads_apart(b: Builder, x: Value, heads: int, attribute: str) -> Value:
     """Rearrange [batch, length, heads * depth] as [batch, heads, length, depth]."""
     return b.add("Transpose", split_heads(b, x, heads, attribute), perm=_SWAP_HEADS)
+
+
+def heads_joined(b: Builder, x: Value) -> Value:
+    """Undo `heads_apart`."""
+    batch, heads, length, depth = x.shape
+    return reshaped(b, b.add("Transpose", x, perm=_SWAP_HEADS), (batch, length, heads * depth))
 
 
 def _scaled(b: Builder, q: Value, scale: float | None) -> tuple[Value, float]:
@@ -210,7 +295,11 @@ def _visible(
         lengths = reshaped(b, lengths, (batch, 1, 1, 1))
         first = b.add("Sub", lengths, integer(b, queries))
         yield b.add("Less", key, lengths)
-    query = b.add("Add", first, counting(b, queries, 2))
+    yield from _within_reach(b, b.add("Add", first, counting(b, queries, 2)), key, reach)
+
+
+def _within_reach(b: Builder, query: Value, key: Value, reach: tuple[int, int]) -> Iterator[Value]:
+    """The tests that a key's place is near enough to a query's. A reach of -1 has no end."""
     for distance, (low, high) in zip(reach, [(query, key), (key, query)], strict=True):
         if distance >= 0:
             yield b.add("LessOrEqual", b.add("Sub", low, high), integer(b, distance))
@@ -229,7 +318,7 @@ def _additive(b: Builder, mask: Value, shape: Shape, dtype: DType, may_be_short:
     return mask
 
 
-def _bias(b: Builder, mask: Value | None, visible: Iterator[Value], dtype: DType) -> Value | None:
+def _bias(b: Builder, mask: Value | None, visible: Iterable[Value], dtype: DType) -> Value | None:
     """All that is added to the scores, with four axes."""
     if conditions := list(visible):
         is_seen = functools.reduce(functools.partial(b.add, "And"), conditions)

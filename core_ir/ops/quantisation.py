@@ -3,6 +3,7 @@ have one element, or one for each position along `axis`, or one for each block o
 positions along it. Products of 8-bit integers are summed exactly in int32, and leave out a zero
 point that the file fixes at 0."""
 
+import math
 from typing import Any
 
 from core_ir.builder import Builder
@@ -23,14 +24,17 @@ from core_ir.ops._checks import (
 from core_ir.ops._common import converted, replaced, reshaped
 from core_ir.ops._window import Slide, convolution_window, convolved, read_convolution, under_window
 from core_ir.ops.linear import as_matrices, matrix_product, without_added_axes
+from core_ir.reference import evaluate_tensors
 from core_ir.shapes import normal_axis
-from core_ir.spelling import Results, Use, needs_opset, reads, writes
+from core_ir.spelling import Results, Use, needs_opset, reads, writes, written_as
 from core_ir.types import DType, Shape
 
 BYTES = (DType.INT8, DType.UINT8)
 ONNX, TFLITE = Implied("onnx"), "tflite"
 ROUNDINGS = (ONNX, TFLITE)
 """Whose arithmetic a quantised op follows."""
+FLOAT8_FORMATS = {"e4m3fn": (3, 7), "e4m3fnuz": (3, 8), "e5m2": (2, 15), "e5m2fnuz": (2, 16)}
+"""The bits of each one's fraction, and the bias of its exponent."""
 _SUM = DType.INT32
 
 
@@ -79,6 +83,50 @@ def dequantize_linear(
         return ((x[index].cast(DType.FLOAT32) - zero) * step).cast(scale.dtype)
 
     return compute(x.shape, element)
+
+
+@primitive("DequantizeFloat8")
+def dequantize_float8(
+    x: Tensor, scale: Tensor, *, kind: str, axis: int = 0, block_size: int = 0
+) -> Tensor:
+    """`x * scale`, where each uint8 of `x` is an 8-bit float of the `kind` "e4m3fn", "e4m3fnuz",
+    "e5m2" or "e5m2fnuz". It is never folded either."""
+    require_choice("kind", kind, FLOAT8_FORMATS)
+    require(x.dtype == DType.UINT8, f"expected uint8 elements, not {x.dtype}")
+    require_kind("f", scale)
+
+    def element(*index: Dim) -> Expr:
+        step = _parameter(scale, x, index, axis, block_size)
+        return (_float8(x[index].cast(DType.INT32), kind) * step).cast(scale.dtype)
+
+    return compute(x.shape, element)
+
+
+def _float8(byte: Expr, kind: str) -> Expr:
+    (fraction, bias), magnitude = FLOAT8_FORMATS[kind], byte & 0x7F
+    normal = (apply("shl", magnitude, 23 - fraction) + (127 - bias << 23)).bitcast(DType.FLOAT32)
+    subnormal = magnitude.cast(DType.FLOAT32) * 2.0 ** (1 - bias - fraction)
+    real = select(magnitude < 1 << fraction, subnormal, normal)
+    if kind == "e5m2":
+        real, is_nan = select(magnitude.eq(0x7C), math.inf, real), magnitude > 0x7C
+    else:
+        is_nan = byte.eq(0x80) if kind.endswith("uz") else magnitude.eq(0x7F)
+    return select(is_nan, math.nan, select(byte < 0x80, real, -real))
+
+
+@written_as("DequantizeFloat8")
+def _write_float8(builder: Builder, node: Node) -> Value:
+    """Spell it as a lookup among all 256 values, times the scale of each element."""
+    (x, scale), spread = node.operands, dict(node.attrs)
+    kind = spread.pop("kind")
+    values = compute([256], lambda n: _float8(as_expr(n, DType.INT32), kind))
+    table = Constant.of(f"float8({kind})", evaluate_tensors([values], {})[0])
+    reals = builder.add("Gather", table, builder.add("Cast", x, to=DType.INT32))
+    ones = builder.add("Expand", builder.scalar(1, DType.INT8), shape=x.shape)
+    steps = builder.add(
+        "DequantizeLinear", ones, converted(builder, scale, DType.FLOAT32), **spread
+    )
+    return converted(builder, builder.add("Mul", reals, steps), scale.dtype)
 
 
 def limits(dtype: DType) -> tuple[int, int]:
@@ -143,6 +191,12 @@ def _read_dequantize(
 ) -> Results:
     if output_dtype not in (None, scale.dtype):
         raise UnsupportedError(f"its scale is {scale.dtype}, but its result {output_dtype}")
+    if kind := use.narrow_type.partition("float8")[2]:
+        if zero_point and not (isinstance(zero_point, Constant) and not zero_point.data.any()):
+            raise UnsupportedError("the zero point of 8-bit floats must be 0")
+        return use.builder.add(
+            "DequantizeFloat8", x, scale, kind=kind, **_spread(x, scale, **spread)
+        )
     return use.emit(x, scale, zero_point, **_spread(x, scale, **spread))
 
 

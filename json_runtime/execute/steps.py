@@ -51,8 +51,10 @@ class StepMaker:
             copy = self._copier(*(self._program.buffers[i].device for i in instruction.buffers))
             return lambda registers: copy(*_found(bindings[::-1], registers))
         if isinstance(instruction, Update):
-            start = self._sizes.value(instruction.start)
-            return lambda registers: self._update(instruction, start, *_found(bindings, registers))
+            memory = self._program.buffers[instruction.buffers[0]]
+            end = memory.shape[instruction.axis] if instruction.end is None else instruction.end
+            span = range(self._sizes.value(instruction.start), self._sizes.value(end))
+            return lambda registers: self._update(instruction, span, *_found(bindings, registers))
         loaded = self._kernels.by_symbol[instruction.symbol]
         dims = tuple(map(self._sizes.value, instruction.dims))
         if isinstance(loaded.kernel, NativeKernel):
@@ -68,11 +70,11 @@ class StepMaker:
         return _assign if source == HOST else self._kernels.devices[source].download
 
     def _update(
-        self, update: Update, start: int, state: Memory, rows: Array, starts: Array | None = None
+        self, update: Update, span: range, state: Memory, rows: Array, starts: Array | None = None
     ) -> None:
         device, flat = self._program.buffers[update.buffers[0]].device, rows.reshape(-1)
         read, write = self._copier(device, HOST), self._copier(HOST, device)
-        for in_state, in_rows, count in pieces_of(update, state.shape, rows.shape, start, starts):
+        for in_state, in_rows, count in pieces_of(update, state.shape, rows.shape, span, starts):
             type_ = TensorType(DType.of(rows.dtype), (count,))
             piece = viewed(state, type_, in_state * rows.itemsize)
             if update.overwrites:
@@ -102,11 +104,12 @@ class StepMaker:
 
 
 def pieces_of(
-    update: Update, state: Sequence[int], rows: Sequence[int], start: int, starts: Array | None
+    update: Update, state: Sequence[int], rows: Sequence[int], span: range, starts: Array | None
 ) -> Iterator[tuple[int, int, int]]:
     """Divide an update into contiguous pieces, given the shapes of the state and of the rows.
 
-    Each is its first element in the state and in the rows, and how many it has.
+    Each is its first element in the state and in the rows, and how many it has. `span` has the
+    values of the update's `start` and `end`.
     """
     axis = update.axis
     runs, row, size, length = (
@@ -116,10 +119,10 @@ def pieces_of(
         rows[axis],
     )
     for run in range(runs if row and length else 0):
-        first = start if starts is None else int(starts[run // (runs // rows[0])])
+        first = span.start if starts is None else int(starts[run // (runs // rows[0])])
         if update.wraps:
             first %= size
-        elif not 0 <= first <= size - length:
+        elif not 0 <= first <= min(span.stop, size) - length:
             raise RunError(text_of(update_does_not_fit(update)))
         before_end = min(length, size - first)
         yield (run * size + first) * row, run * length * row, before_end * row

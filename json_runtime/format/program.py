@@ -107,6 +107,8 @@ class Update(_Instruction, frozen=True, tag="update"):
     overwrites: bool = False
     """Whether rows may land on others in use, which a failed run must put back."""
     origins: tuple[Origin, ...] = ()
+    end: int | str | None = None
+    """Where the rows must end at the latest, if the axis has spare room after that."""
 
 
 class Open(_Instruction, frozen=True, tag="open"):
@@ -268,7 +270,7 @@ def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
     if isinstance(instruction, Call):
         yield from instruction.dims
     elif isinstance(instruction, Update):
-        yield instruction.start
+        yield from (instruction.start, instruction.end or 0)
     elif isinstance(instruction, Check):
         yield from (instruction.left, instruction.right)
 

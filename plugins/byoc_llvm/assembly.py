@@ -22,6 +22,7 @@ _PAIR_SUMS = {
     256: "llvm.x86.avx2.pmadd.wd",
     512: "llvm.x86.avx512.pmaddw.d.512",
 }
+_BYTE_PAIR_SUMS = {256: "llvm.x86.avx2.pmadd.ub.sw", 512: "llvm.x86.avx512.pmaddubs.w.512"}
 
 
 @dataclass(frozen=True)
@@ -302,6 +303,34 @@ def byte_dot(
         return f.call(words, name, total, _reinterpreted(f, a, DType.INT8), right)
     sums = _pair_sums(f, level, _reinterpreted(f, a, DType.INT16), cast(f, right, DType.INT16))
     return f.value(words, f"add {total}, {sums.name}")
+
+
+def small_byte_dot(
+    f: FunctionText, level: Level, a: LlvmValue, b: LlvmValue, total: LlvmValue
+) -> LlvmValue:
+    """Emit the loop IR's `small_byte_dot`. Such bytes cannot saturate `pmaddubsw`."""
+    if level.dot_intrinsic:
+        return byte_dot(f, level, a, b, total)
+    pairs = [_reinterpreted(f, x, DType.INT16) for x in (a, b)]
+    type_ = pairs[0].type
+    if "avx2" in level.features:
+        name = _BYTE_PAIR_SUMS[type_.bits * type_.lanes]
+        sums = f.call(type_, name, *(_reinterpreted(f, x, DType.INT8) for x in (a, b)))
+        return _RULES["add"](f, total, _pair_sums(f, level, sums, constant(type_, 1)))
+    eight = constant(type_, 8)
+    for on_top in ([_binary("", "shl", f, x, eight) for x in pairs], pairs):
+        halves = (_binary("", "ashr", f, x, eight) for x in on_top)
+        total = _RULES["add"](f, total, _pair_sums(f, level, *halves))
+    return total
+
+
+def bfloat16_dot(f: FunctionText, a: LlvmValue, b: LlvmValue, total: LlvmValue) -> LlvmValue:
+    """Emit the loop IR's `bfloat16_dot`, as `vdpbf16ps`."""
+    sums, pairs = total.type, f"<{2 * total.type.lanes} x bfloat>"
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{sums.bits * sums.lanes}"
+    f.declarations[f"declare {sums} @{name}({sums}, {pairs}, {pairs})"] = None
+    left, right = (f.named(f"bitcast {x} to {pairs}") for x in (a, b))
+    return f.value(sums, f"call {sums} @{name}({total}, {pairs} {left}, {pairs} {right})")
 
 
 def _pair_sums(f: FunctionText, level: Level, a: LlvmValue, b: LlvmValue) -> LlvmValue:

@@ -5,7 +5,8 @@ from typing import Literal
 
 from byoc.backend import Backend, EachOp, Reject, Rule, Verdict
 from byoc.generated import Generated
-from byoc_llvm.cpu import LEVELS, find_cpu, native_level
+from byoc_llvm.cpu import BFLOAT16, LEVELS, find_cpu, native_features, native_level
+from core_ir.errors import OptionError
 from core_ir.graph import IRModule, Node
 from core_ir.loops.ir import Kernel
 from core_ir.types import DType
@@ -22,11 +23,34 @@ class LlvmBackend(Backend):
     @dataclass(frozen=True)
     class Options:
         cpu: Literal[
-            "native", "avx512vnni", "avx512", "avx2vnni", "avx2", "sse2", "neondot", "neon"
+            "native",
+            "avx512bf16",
+            "avx512vnni",
+            "avx512",
+            "avx2vnni",
+            "avx2",
+            "sse2",
+            "neondot",
+            "neon",
         ] = "native"
         winograd: bool = True
+        precision: Literal["fp32", "bf16"] = "fp32"
+        """With bf16, the factors of float32 products and convolutions are rounded to bfloat16."""
+
+        def __post_init__(self) -> None:
+            has = native_features() if self.cpu == "native" else LEVELS[self.cpu].features
+            if self.precision == "bf16" and BFLOAT16 not in has:
+                lacking = "this CPU" if self.cpu == "native" else f"the level {self.cpu}"
+                raise OptionError(
+                    f"precision=bf16 needs AVX-512's bfloat16 instructions, which {lacking} lacks."
+                    f" To build for a CPU that has them, add cpu={BFLOAT16}"
+                )
 
     options: Options
+
+    def __init__(self, options: Options | None = None) -> None:
+        super().__init__(options)
+        self.precision = self.options.precision
 
     def rules(self) -> list[EachOp]:
         return [Rule.each_op(self._can_compile)]
@@ -35,7 +59,10 @@ class LlvmBackend(Backend):
         from byoc.provisional import widen_float16
         from byoc_llvm.codegen import generate
 
-        return generate(widen_float16(module), self.options.cpu, self.options.winograd)
+        options = self.options
+        return generate(
+            widen_float16(module), options.cpu, options.winograd, options.precision == "bf16"
+        )
 
     def cache_key(self) -> str:
         return repr(find_cpu(self.options.cpu))

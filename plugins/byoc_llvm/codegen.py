@@ -20,12 +20,20 @@ log = logging.getLogger("byoc.llvm")
 _OBJECTS = DiskCache("llvm")
 
 
-def generate(module: IRModule, cpu_name: str, winograd: bool) -> Generated:
+def generate(
+    module: IRModule, cpu_name: str, winograd: bool, in_bfloat16: bool = False
+) -> Generated:
     """Do the backend's `codegen`: schedule for the CPU, and compile each distinct kernel."""
-    cpu = find_cpu(cpu_name)
+    cpu = find_cpu(cpu_name, in_bfloat16)
     level = cpu.level
     machine = Machine(
-        level.vector_bytes, level.registers, cpu.cache_bytes, winograd, byte_dot=byte_dot_of(level)
+        level.vector_bytes,
+        level.registers,
+        cpu.cache_bytes,
+        winograd,
+        byte_dot=byte_dot_of(level),
+        has_float16=level.has_float16,
+        rounds_to_bfloat16=in_bfloat16,
     )
     lowered = lower_module(module, machine)
     compiled: dict[str, RuntimeModule] = {}

@@ -60,8 +60,13 @@ def _with_dot(level: Level, feature: str, intrinsic: str) -> Level:
     return replace(level, features=(*level.features, feature), dot_intrinsic=intrinsic)
 
 
+_V4_VNNI = _with_dot(_V4, "avx512vnni", _VNNI)
+BFLOAT16 = "avx512bf16"
+"""The level, and the feature, that multiplies bfloat16."""
+
 LEVELS = {
-    "avx512vnni": _with_dot(_V4, "avx512vnni", _VNNI),
+    "avx512vnni": _V4_VNNI,
+    BFLOAT16: replace(_V4_VNNI, features=(*_V4_VNNI.features, BFLOAT16)),
     "avx512": _V4,
     "avx2vnni": _with_dot(_V3, "avxvnni", _VNNI),
     "avx2": _V3,
@@ -69,7 +74,7 @@ LEVELS = {
     "neondot": _with_dot(_NEON, "dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8"),
     "neon": _NEON,
 }
-"""The best of each architecture comes first."""
+"""The best of each architecture comes first. Only `precision=bf16` has a use for the second."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,13 @@ class Cpu:
     cache_bytes: int
 
 
-def find_cpu(name: str) -> Cpu:
+def find_cpu(name: str, needs_bfloat16: bool = False) -> Cpu:
     """The CPU to build for: this one for "native", and else a typical one of the named level."""
     if name != "native":
         return Cpu(LEVELS[name], "generic", LEVELS[name].typical_cache_bytes)
     import llvmlite.binding as llvm
 
-    level = native_level()
+    level = LEVELS[BFLOAT16] if needs_bfloat16 else native_level()
     return Cpu(level, llvm.get_host_cpu_name(), _private_cache_bytes() or level.typical_cache_bytes)
 
 

@@ -5,13 +5,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from byoc_llvm.assembly import INDEX, FunctionText, LlvmValue, Type, apply, byte_dot, cast, constant
+from byoc_llvm.assembly import (
+    INDEX,
+    FunctionText,
+    LlvmValue,
+    Type,
+    apply,
+    bfloat16_dot,
+    byte_dot,
+    cast,
+    constant,
+    small_byte_dot,
+)
 from byoc_llvm.compiler import function_attributes
 from byoc_llvm.cpu import Cpu, Level
 from core_ir.dim import Atom, Dim, Symbol, Symbolic, terms
 from core_ir.loops import ir
 from core_ir.provisional import (
+    BFLOAT16_DOT,
     BYTE_DOTS,
+    SMALL_BYTE_DOT,
     Apply,
     Expr,
     IndexValue,
@@ -21,12 +34,15 @@ from core_ir.provisional import (
     is_unsigned_division,
     needs_libm,
     parallel_loop,
+    statements_run,
 )
 from core_ir.types import DType
 from json_runtime.native import Context
 
 ENTRY = "byoc_kernel"
 """The name that the kernel is rendered under. The caller gives it its own."""
+_WORTH_THREADS = 4096
+"""Fewer statements are done before other threads would have picked them up."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,7 @@ def render(kernel: ir.Kernel, cpu: Cpu) -> Rendered:
     body = _Body(kernel, cpu.level)
     if loop := parallel_loop(kernel):
         body.loop(loop, "%begin", "%end")
-        entry = _parallel_entry(kernel, cpu.level, loop.extent)
+        entry = _parallel_entry(kernel, cpu.level, loop)
     else:
         body.block(kernel.body)
         entry = _serial_entry()
@@ -78,14 +94,23 @@ def _serial_entry() -> FunctionText:
     return f
 
 
-def _parallel_entry(kernel: ir.Kernel, level: Level, count: Dim) -> FunctionText:
-    """The entry point that hands `count` tasks to the context's thread pool."""
+def _parallel_entry(kernel: ir.Kernel, level: Level, loop: ir.For) -> FunctionText:
+    """The entry point that hands a loop's tasks to the context's thread pool.
+
+    Where open sizes turn out to give it little work, it does that on the caller's thread.
+    """
     body = _Body(kernel, level)
     f = body.f
     for n, size in enumerate(kernel.sizes):
         body.names[size] = _item(f, "i64", "%sizes", n)
     field = f.named(f"getelementptr i8, ptr %context, i64 {Context.parallel_for.offset}")
-    arguments = f"ptr %context, ptr @task, ptr {_closure(f)}, i64 {body.index(count)}"
+    closure, count = _closure(f), body.index(loop.extent)
+    if isinstance(work := statements_run((loop,)), Symbolic):
+        is_little = f.named(f"icmp ult i64 {body.index(work)}, {_WORTH_THREADS}")
+        with body.when(LlvmValue(Type(DType.BOOL), is_little)):
+            f.do(f"ret i32 {f.named(f'call i32 @task(ptr {closure}, i64 0, i64 {count})')}")
+            f.start(f.fresh("unreachable"))
+    arguments = f"ptr %context, ptr @task, ptr {closure}, i64 {count}"
     status = f.named(f"call i32 {f.named(f'load ptr, ptr {field}')}({arguments})")
     f.do(f"ret i32 {status}")
     return f
@@ -199,7 +224,7 @@ class _Body:
             case ir.For():
                 self.loop(statement, "0", self.index(statement.extent))
             case ir.If(condition, body):
-                with self._when(self._value(condition, done)):
+                with self.when(self._value(condition, done)):
                     self.block(body)
             case ir.While():
                 self._repeat(statement)
@@ -211,7 +236,7 @@ class _Body:
         top = self.f.fresh("while")
         self.f.do(f"br label %{top}")
         self.f.start(top)
-        with self._when(self._value(loop.condition, {})):
+        with self.when(self._value(loop.condition, {})):
             self.block(loop.body)
             self.f.do(f"br label %{top}")
             self.f.start(self.f.fresh("unreachable"))
@@ -266,6 +291,10 @@ class _Body:
         operands = [self._in_all_lanes(a, expr.lanes, done) for a in expr.arguments]
         if expr.function in BYTE_DOTS.values():
             return byte_dot(f, self.level, *operands)
+        if expr.function == BFLOAT16_DOT:
+            return bfloat16_dot(f, *operands)
+        if expr.function == SMALL_BYTE_DOT:
+            return small_byte_dot(f, self.level, *operands)
         return apply(f, expr.function, type_, operands)
 
     def _from_libm_where(
@@ -276,7 +305,7 @@ class _Body:
         operands = [self._in_all_lanes(a, expr.lanes, done) for a in expr.arguments]
         is_any = f"icmp ne {bits} {f.named(f'bitcast {mask} to {bits}')}, 0"
         skipped = f.block
-        with self._when(f.value(Type(DType.BOOL), is_any)):
+        with self.when(f.value(Type(DType.BOOL), is_any)):
             exact = apply(f, expr.function, usual.type, operands)
             mixed, taken = apply(f, "select", usual.type, [mask, exact, usual]), f.block
         choices = f"[{mixed.name}, %{taken}], [{usual.name}, %{skipped}]"
@@ -317,7 +346,7 @@ class _Body:
             name = f"llvm.masked.load.{type_.suffix}.p0"
             return f.call(type_, name, f"ptr align {alignment} {address}", mask, zero)
         skipped = f.block
-        with self._when(mask):
+        with self.when(mask):
             loaded, taken = f.named(plain), f.block
         return f.value(type_, f"phi {type_} [{loaded}, %{taken}], [{zero.name}, %{skipped}]")
 
@@ -334,7 +363,7 @@ class _Body:
         return self.f.named(f"getelementptr {element}, ptr {base}, i64 {displacement}")
 
     @contextmanager
-    def _when(self, condition: LlvmValue) -> Iterator[None]:
+    def when(self, condition: LlvmValue) -> Iterator[None]:
         then, after = self.f.fresh("then"), self.f.fresh("after")
         self.f.do(f"br {condition}, label %{then}, label %{after}")
         self.f.start(then)

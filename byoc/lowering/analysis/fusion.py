@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from byoc.lowering.analysis.tensor_graph import (
     Accumulation,
+    Contraction,
     as_accumulation,
     is_pointwise,
     is_pointwise_read,
@@ -65,6 +66,15 @@ class FusionGroup:
     @property
     def root(self) -> Tensor:
         return self.members[-1]
+
+    @property
+    def contraction(self) -> Contraction | None:
+        return first if isinstance(first := self.members[0], Contraction) else None
+
+    @property
+    def reads_often(self) -> bool:
+        """Whether its kernel reads an element many times, so that every source must be stored."""
+        return bool(self.accumulation or self.contraction)
 
 
 @dataclass(frozen=True)
@@ -139,7 +149,7 @@ def _epilogues(order: Sequence[Tensor], kept: Collection[Tensor]) -> dict[Tensor
     readers, positions = readers_of(order), {tensor: n for n, tensor in enumerate(order)}
     group_of: dict[Tensor, FusionGroup] = {}
     for tensor in order:
-        if (accumulation := as_accumulation(tensor)) is None:
+        if not ((accumulation := as_accumulation(tensor)) or isinstance(tensor, Contraction)):
             continue
         members, closed_length = [tensor], 1
         pending: list[int] = []
@@ -214,10 +224,10 @@ def _uses_by(tensor: Tensor, group: FusionGroup) -> list[tuple[Tensor, _Use]]:
     """The sources that a member of `group` reads, each with how it is read."""
     if not isinstance(tensor, Computed):
         parts = tensor.parts if isinstance(tensor, Joined) else tensor.sources
-        repeats_reads = group.accumulation is not None or isinstance(tensor, Procedure)
+        repeats_reads = group.reads_often or isinstance(tensor, Procedure)
         return [(part, _Use(tensor, False, repeats_reads)) for part in parts]
     is_reduction = bool(reduced_axes(tensor))
-    repeats_reads = group.accumulation is not None or (reduces(tensor) and not is_reduction)
+    repeats_reads = group.reads_often or (reduces(tensor) and not is_reduction)
     return [
         (
             read.tensor,

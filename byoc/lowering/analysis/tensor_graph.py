@@ -1,16 +1,27 @@
 """A region as one graph of tensors, and the kinds of tensor that fusion tells apart."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from core_ir.builder import Builder
-from core_ir.compute import Checked, Computed, Placeholder, Read, Reduce, Reshaped, Tensor, Weights
+from core_ir.compute import (
+    Checked,
+    Computed,
+    Placeholder,
+    Read,
+    Reduce,
+    Reshaped,
+    Tensor,
+    Weights,
+    compute,
+)
 from core_ir.dim import Dim, Symbol, substitute, symbols
 from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, as_expr, walk
 from core_ir.graph import Constant, Function, Node, Origin, Value
 from core_ir.op import find_op
 from core_ir.rewrite import inline_fused
-from core_ir.shapes import broadcast_index, extents
+from core_ir.shapes import broadcast_index, extents, index_over
 from core_ir.types import DType, Shape
 
 
@@ -25,10 +36,38 @@ class TensorGraph:
     """The constants that an op does not read in a run, as it has made a table of them."""
 
 
+@dataclass(frozen=True, eq=False)
+class Contraction(Tensor):
+    """A float32 result that a schedule of its own computes whole, from operands in memory.
+
+    Like an accumulation, it takes the elementwise work that follows as its epilogue.
+    """
+
+    axes: tuple[Symbol, ...]
+    operands: tuple[Tensor, ...]
+
+    @classmethod
+    def of(cls, shape: Shape, operands: tuple[Tensor, ...], *fields: Any, **named: Any) -> Self:
+        blank = compute(shape, lambda *_: as_expr(0, DType.FLOAT32))
+        return cls(blank.type, blank.axes, operands, *fields, **named)
+
+    @property
+    def index(self) -> Shape:
+        return index_over(self.axes)
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(self.operands))
+
+
 Rewrite = Callable[[Tensor], Tensor]
+Whole = Callable[[Node, Sequence[Tensor | None]], Tensor | None]
+"""Gives a node's result from its operands' tensors, or None to leave that to its definition."""
 
 
-def tensor_graph(region: Function, rewrite: Rewrite | None = None) -> TensorGraph:
+def tensor_graph(
+    region: Function, rewrite: Rewrite | None = None, whole: Whole | None = None
+) -> TensorGraph:
     """Compose the definitions of a region's ops. `rewrite` may replace each of their results."""
     tensors: dict[Value, Tensor] = {param: Placeholder(param.type) for param in region.params}
     origins: dict[Tensor, tuple[Origin, ...]] = {}
@@ -40,15 +79,15 @@ def tensor_graph(region: Function, rewrite: Rewrite | None = None) -> TensorGrap
         return tensors[value]
 
     def add(node: Node) -> None:
-        op = find_op(node.op)
-        if op.is_composite:
+        op, operands = find_op(node.op), [tensor_of(v) if v else None for v in node.inputs]
+        if (result := whole and whole(node, operands)) is None and op.is_composite:
             parts = Builder(node.origins)
             values = parts.expand(op, node.inputs, node.attrs)
             for part in parts.nodes:
                 add(part)
             results = tuple(map(tensor_of, values))
         else:
-            results = op.tensors([tensor_of(v) if v else None for v in node.inputs], node.attrs)
+            results = (result,) if result else op.tensors(operands, node.attrs)
             results = tuple(map(rewrite, results)) if rewrite else results
             pending = list(results)
             unread = {tensors[v]: v.name for v in node.operands if isinstance(v, Constant)}
@@ -58,6 +97,9 @@ def tensor_graph(region: Function, rewrite: Rewrite | None = None) -> TensorGrap
                     origins[made] = node.origins
                     pending += made.sources
             baked.update(unread.values())
+        if result:  # it may read something else in place of what is made from weights
+            dropped = (weights_under(x) for x in operands if x and x not in result.sources)
+            baked.update(w.constant.name for w in dropped if w and w not in result.sources)
         tensors.update(zip(node.outputs, results, strict=True))
 
     region = inline_fused(region)

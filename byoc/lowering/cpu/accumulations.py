@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from byoc.lowering.analysis.fusion import FusionGroup
-from byoc.lowering.analysis.tensor_graph import Accumulation, Factor
+from byoc.lowering.analysis.tensor_graph import Contraction, Factor
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout, row_major
-from core_ir.compute import Tensor, compute, pointwise
+from core_ir.compute import Computed, Tensor, compute, pointwise
 from core_ir.dim import (
     Dim,
     Symbol,
@@ -23,7 +23,7 @@ from core_ir.dim import (
     symbols,
 )
 from core_ir.expr import Expr, as_expr
-from core_ir.shapes import extents, reshape_index, size_of
+from core_ir.shapes import extents, flatten, reshape_index, size_of
 
 _MANY_CHANNELS = 8
 """Fewer, like an image's three, are read faster where they lie than they are moved."""
@@ -63,6 +63,16 @@ def padded_operand(
     materialise(kernels, copy, tuple(sorted(range(copy.rank), key=lambda axis: axis in depths)))
     shifted = tuple(i - start for i, (start, _) in zip(factor.index, spans, strict=True))
     return OperandAccess(*kernels.storage.locate(copy, shifted))
+
+
+def dense_operand(kernels: KernelList[Machine], tensor: Tensor) -> BufferLayout:
+    """Memory that holds a tensor in row-major order: where it lies, or else a copy."""
+    copy = pointwise(lambda element: element, tensor)
+    layout, offset = kernels.storage.locate(tensor, copy.index)
+    if offset != flatten(copy.index, tensor.shape):
+        materialise(kernels, copy, row_major(copy))
+        layout, _ = kernels.storage.locate(copy, copy.index)
+    return BufferLayout(layout.argument, tensor.type, row_major(tensor))
 
 
 def read_ranges(factor: Factor) -> list[tuple[Dim, Dim]]:
@@ -125,11 +135,11 @@ class Epilogue:
         self,
         kernels: KernelList[Machine],
         group: FusionGroup,
-        source: Accumulation,
+        source: Computed | Contraction,
         lanes: Symbol | None,
         output: BufferLayout | None = None,
     ) -> None:
-        self._source, self._root = source.tensor, group.root
+        self._source, self._root = source, group.root
         self._index = reshape_index(self._source.index, self._source.shape, self._root.shape)
         order = group.wanted_order or row_major(self._root)
         if not (kernels.machine.saves_memory and self._root in kernels.storage.results):

@@ -146,7 +146,7 @@ class _Schedule:
         # A result of the region is written where it belongs, to spare the memory of a copy.
         root, is_result = group.root, group.root in storage.results
         output = storage.place(root, storage.result_order(root)) if is_result else None
-        self.epilogue = Epilogue(kernels, group, layer.source, channel, output)
+        self.epilogue = Epilogue(kernels, group, layer.source.tensor, channel, output)
 
     def lanes(self, core: InstructionSet) -> int:
         """How many channels the epilogue takes at once: a vector, if the core has all it needs."""

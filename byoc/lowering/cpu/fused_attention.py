@@ -35,7 +35,7 @@ from core_ir.shapes import unflatten
 
 _HEIGHT = 12
 """The usual heights of register tiles divide it."""
-_LONGEST_ROW = 4096
+LONGEST_ROW = 4096
 """Two strips lie on the stack."""
 
 
@@ -129,7 +129,7 @@ def _is_worthwhile(between: Tensor, machine: Machine) -> bool:
     *_, rows, length = between.shape
     return (
         isinstance(length, int)
-        and length <= _LONGEST_ROW
+        and length <= LONGEST_ROW
         and proves_at_most(2 * _HEIGHT, rows)
         and not proves_at_most(between.type.nbytes, machine.cache_bytes // 2)
     )

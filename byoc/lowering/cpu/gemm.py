@@ -41,7 +41,8 @@ _UNROLL = 4
 _SHALLOW = 4
 _DEPTH_BLOCK = 2048
 """Of a very long sum. It is long itself, since the earlier blocks' totals find no registers."""
-_ASSUMED_SHARERS = 12
+_ASSUMED_SHARERS = 4, 12
+"""Stand in for an open number of tiles in a block: if that turns out to be few, and if not."""
 _ASSUMED_EXTENT = 252
 """Stands in for a symbolic size. Most tile heights divide it."""
 _MAX_ROWS = 12
@@ -210,7 +211,7 @@ class ProductSchedule:
         self.depth_axes = memory_order(parts.source.inner_axes, self.left.offset)
         self.tiles = ceil_div(self.m, self.tiling.rows)
         self.panels = pack_panels(kernels, parts, self.depth_axes, tiling.columns)
-        self.epilogue = Epilogue(kernels, group, parts.source, parts.column, output)
+        self.epilogue = Epilogue(kernels, group, parts.source.tensor, parts.column, output)
         is_reread = self.tiling.tiles_per_block == 1 and self.tiles != 1
         self.panels_are_cold = weights_under(parts.right.tensor) is not None and not is_reread
 
@@ -329,17 +330,26 @@ class ProductSchedule:
         """Prefetch the next panel of weights. Each tile of a block fetches a share of it."""
         if not self.panels_are_cold:
             return
-        columns = self.tiling.columns
-        per_block = self.tiling.tiles_per_block
-        sharers = per_block if isinstance(per_block, int) else _ASSUMED_SHARERS
-        per_step = -(-columns // sharers)
+        per_block, line = (
+            self.tiling.tiles_per_block,
+            CACHE_LINE_BYTES // self.panels.type.dtype.itemsize,
+        )
         start = self.panels.offset((*place.batch, place.panel + 1, 0, 0))
-        turn = place.in_block % sharers
-        share = start + (turn * self.k + k) * per_step
-        for ahead in range(
-            0, steps * per_step, CACHE_LINE_BYTES // self.panels.type.dtype.itemsize
-        ):
-            e.prefetch(self.panels, share + ahead)
+
+        def prefetch_share(sharers: int) -> None:
+            per_step = -(-self.tiling.columns // sharers)
+            share = start + (place.in_block % sharers * self.k + k) * per_step
+            for ahead in range(0, steps * per_step, line):
+                e.prefetch(self.panels, share + ahead)
+
+        if isinstance(per_block, int):
+            prefetch_share(per_block)
+            return
+        few, many = _ASSUMED_SHARERS
+        with e.when(is_few := e.let(as_expr(per_block) <= few)):
+            prefetch_share(few)
+        with e.when(~is_few):
+            prefetch_share(many)
 
 
 def pack_panels(

@@ -76,13 +76,13 @@ def lower_vector_product(
     matrix = _recomputed(product.matrix)
     columns = [axis for axis in source.axes if axis not in product.row_axes]
     if proves_at_most(rows, FEW_ROWS):
-        epilogue = Epilogue(kernels, group, source, next(reversed(columns), None))
+        epilogue = Epilogue(kernels, group, source.tensor, next(reversed(columns), None))
         _lower_few(kernels, replace(product, matrix=matrix), rows, epilogue)
         kernels.storage.record(group.root, epilogue.output)
         return
     parts = as_product(source)
     assert parts is not None
-    epilogue = Epilogue(kernels, group, source, parts.column)
+    epilogue = Epilogue(kernels, group, source.tensor, parts.column)
     is_few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
     _lower_few(kernels, replace(product, matrix=matrix), minimum(rows, FEW_ROWS) * is_few, epilogue)
     with kernels.only_if(as_expr(rows) > FEW_ROWS):

@@ -33,6 +33,10 @@ class Machine:
     byte_dot: ByteDot | None = None
     instruction_sets: tuple[InstructionSet, ...] = ()
     """The microcontrollers' cores for each of which a quantised layer gets a variant."""
+    has_float16: bool = False
+    """Whether it converts vectors of float16 in an instruction."""
+    rounds_to_bfloat16: bool = False
+    """Whether the products of `gemm` round float32 factors to bfloat16, for `bfloat16_dot`."""
 
     def lanes(self, *dtypes: DType) -> int:
         """How many elements to process at once in a loop over these types."""

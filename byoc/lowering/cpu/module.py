@@ -7,10 +7,20 @@ from functools import partial
 from byoc.generated import Generated
 from byoc.lowering.analysis.fusion import FusionGroup, fuse
 from byoc.lowering.analysis.grouped_rows import GroupedRows
-from byoc.lowering.cpu.byte_products import fits_byte_dot, lower_byte_product
+from byoc.lowering.analysis.tensor_graph import Whole
+from byoc.lowering.cpu.attention_operands import OnlineAttention, as_online_attention
 from byoc.lowering.cpu.byte_tiles import as_byte_layer, lower_byte_layer
 from byoc.lowering.cpu.columns import lower_reduction
 from byoc.lowering.cpu.dequantised import with_integer_sum
+from byoc.lowering.cpu.dot_products import (
+    fits_bfloat16_dot,
+    fits_byte_dot,
+    lower_bfloat16_product,
+    lower_byte_product,
+)
+from byoc.lowering.cpu.encoded_gemm import lower_encoded_product
+from byoc.lowering.cpu.encoded_weights import EncodedProduct, WeightEncoder
+from byoc.lowering.cpu.flash_attention import lower_online_attention
 from byoc.lowering.cpu.fused_attention import fuse_attention, lower_attention
 from byoc.lowering.cpu.gemm import as_product, lower_product
 from byoc.lowering.cpu.gemv import as_vector_product, lower_vector_product
@@ -64,30 +74,46 @@ class LoweredModule:
 
 def lower_module(module: IRModule, machine: Machine) -> LoweredModule:
     """Fuse and schedule every region of a module, with one cache of schedules for all."""
-    regions, cache = {}, ScheduleCache(schedule_group)
+    regions, cache, whole = {}, ScheduleCache(schedule_group), _whole_ops(module.regions, machine)
     for region in module.regions:
         with scope("region", region.name):
-            regions[region.name] = lower_region(region, machine, cache)
+            regions[region.name] = _lower(region, machine, cache, whole)
     return LoweredModule(regions)
 
 
-def lower_region(
-    region: Function, machine: Machine, cache: ScheduleCache | None = None
-) -> LoweredRegion:
+def lower_region(region: Function, machine: Machine) -> LoweredRegion:
     """Fuse and schedule a region whose ops all have definitions."""
+    return _lower(region, machine, ScheduleCache(schedule_group), _whole_ops([region], machine))
+
+
+def _lower(
+    region: Function, machine: Machine, cache: ScheduleCache, whole: Whole | None
+) -> LoweredRegion:
     grouped_rows = GroupedRows()
 
     def rewrite(tensor: Tensor) -> Tensor:
         return with_integer_sum(split_integer_sum(grouped_rows(tensor), machine), machine)
 
-    lower = partial((cache or ScheduleCache(schedule_group)).lower, region.sizes)
-    return schedule_region(region, machine, lower, copy_into, rewrite, partial(_fuse_for, machine))
+    make_groups = partial(_fuse_for, machine)
+    return schedule_region(region, machine, cache.lower, copy_into, rewrite, make_groups, whole)
+
+
+def _whole_ops(regions: Sequence[Function], machine: Machine) -> Whole | None:
+    """Define the ops that have schedules of their own, which all need vectors."""
+    if not machine.vector_bytes:
+        return None
+    encoder = WeightEncoder(regions, machine)
+    return lambda node, operands: as_online_attention(node, operands) or encoder(node, operands)
 
 
 def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
     """Choose the schedule for a fusion group by its structure, and add its kernels."""
     if isinstance(group.root, Procedure):
         lower_procedure(kernels, group.root)
+    elif isinstance(group.contraction, EncodedProduct):
+        lower_encoded_product(kernels, group, group.contraction)
+    elif isinstance(group.contraction, OnlineAttention):
+        lower_online_attention(kernels, group, group.contraction)
     elif group.before:
         lower_attention(kernels, group)
     elif group.rows:
@@ -107,6 +133,8 @@ def schedule_group(kernels: KernelList[Machine], group: FusionGroup) -> None:
             lower_window(kernels, group, group.accumulation)
     elif kernels.machine.allows_winograd and (convolution := as_winograd(parts)):
         lower_winograd(kernels, group, convolution)
+    elif kernels.machine.rounds_to_bfloat16 and fits_bfloat16_dot(parts):
+        lower_bfloat16_product(kernels, group, parts)
     else:
         lower_product(kernels, group, parts)
 

@@ -1,23 +1,25 @@
 """Scheduling each distinct group once: most of a network's layers are like an earlier one.
 
-Two groups are alike if their definitions are, down to the tensors that lie in memory. So a schedule
-may depend on a weight's values only through `Storage.precompute`, or by making new `Weights`.
+Two groups are alike if their definitions are, down to the tensors that lie in memory, whatever
+their open sizes are called. So a schedule may depend on a weight's values only through
+`Storage.precompute`, or by making new `Weights`.
 """
 
 import dataclasses
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from byoc.generated import Argument, NamedConstant, Result, Temporary
-from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.fusion import FusionGroup, Rows
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.emit.region import BoundKernel, KernelList
 from byoc.lowering.emit.storage import BufferLayout, Precomputed, Storage
 from core_ir.compute import Computed, Procedure, Tensor, Weights
-from core_ir.dim import Symbol
+from core_ir.dim import Dim, Symbol, Symbolic, substitute, symbol
 from core_ir.expr import Expr, walk
 from core_ir.traversal import post_order
+from core_ir.types import TensorType
 
 _AXIS = re.compile(r"\$axis\d+")
 
@@ -27,20 +29,18 @@ class ScheduleCache:
 
     def __init__(self, lower: Callable[[KernelList[Machine], FusionGroup], None]) -> None:
         self._lower = lower
-        self._known: dict[Hashable, _CachedSchedule] = {}
+        self._known: dict[str, _CachedSchedule] = {}
         self._unique: set[Tensor] = set()
         """Roots that are made of weights alone. A schedule may look through those."""
 
-    def lower(
-        self, sizes: Sequence[Symbol], kernels: KernelList[Machine], group: FusionGroup
-    ) -> None:
+    def lower(self, kernels: KernelList[Machine], group: FusionGroup) -> None:
         """Add a group's kernels: those of an earlier group like it, or else new ones."""
         signature = _GroupSignature(kernels.storage, group)
         if all(isinstance(leaf, Weights) or leaf in self._unique for leaf in signature.leaves):
             self._unique.add(group.root)
         if isinstance(group.root, Procedure) or not self._unique.isdisjoint(signature.tensors):
             self._lower(kernels, group)
-        elif known := self._known.get(key := (signature.text(), tuple(sizes))):
+        elif known := self._known.get(key := signature.text()):
             known.replay(kernels, signature)
         elif lowered := self._record(kernels, signature):
             self._known[key] = lowered
@@ -71,6 +71,8 @@ class _GroupSignature:
         self.leaves = {t: layout for t in self.tensors if (layout := storage.find(t))}
         self.inner = [tensor for tensor in self.tensors if tensor not in self.leaves]
         self.results = [Result(storage.results[t]) for t in self.inner if t in storage.results]
+        self.sizes: dict[Symbol, Dim] = {}
+        """Its open sizes in the order in which `text` meets them, each with its name there."""
 
     @property
     def arguments(self) -> list[Argument]:
@@ -87,7 +89,13 @@ class _GroupSignature:
             if isinstance(field, Tensor | Expr):
                 return [numbers[field]]
             if isinstance(field, Symbol):
-                return field.text, field.extent
+                return field.text, spelled(field.extent)
+            if isinstance(field, Symbolic):
+                for size in (s for s in field.symbols if s.extent is None):
+                    self.sizes.setdefault(size, symbol(f"size {len(self.sizes)}"))
+                return substitute(field, self.sizes)
+            if isinstance(field, TensorType | Rows):
+                return spelled(tuple(vars(field).values()))
             return tuple(map(spelled, field)) if isinstance(field, tuple) else field
 
         def facts(part: Tensor | Expr) -> object:
@@ -97,13 +105,13 @@ class _GroupSignature:
                     part.type.size != 1 or part.constant.data.tobytes()
                 )
                 memory = type(layout.argument), places[layout.argument]
-                return part.type, layout.type, layout.order, memory, value
+                return spelled((part.type, layout.type)), layout.order, memory, value
             fields = [spelled(getattr(part, field.name)) for field in dataclasses.fields(part)]
             return type(part), fields, part in self._storage.results, part in group.aligned
 
         members = [numbers[member] for member in group.members]
-        whole = members, group.accumulation and numbers[group.accumulation.tensor], group.rows
-        text = repr([*map(facts, parts), whole, group.wanted_order])
+        whole = members, group.accumulation and numbers[group.accumulation.tensor]
+        text = repr([*map(facts, parts), whole, spelled(group.rows), group.wanted_order])
         # Axes have fresh names, whose order decides that of an index's terms.
         ranks = {name: f"${n}" for n, name in enumerate(sorted(set(_AXIS.findall(text))))}
         return _AXIS.sub(lambda axis: ranks[axis[0]], text)
@@ -142,11 +150,22 @@ class _CachedSchedule:
             weights = tensors[made.weights]
             assert isinstance(weights, Weights)
             places[made.argument] = storage.derive(made.tensor, made.weights, weights.constant)
+        sizes = {
+            old: new.dim for old, new in zip(self.signature.sizes, signature.sizes, strict=True)
+        }
         for step in self.steps:
-            places |= {a: replace(a) for a in step.arguments if a not in places}
+            for temporary in step.arguments:
+                if isinstance(temporary, Temporary) and temporary not in places:
+                    places[temporary] = replace(
+                        temporary, nbytes=substitute(temporary.nbytes, sizes)
+                    )
             arguments = tuple(places[argument] for argument in step.arguments)
-            kernels.steps.append(replace(step, arguments=arguments, origins=kernels.origins))
-        layout = replace(self.layout, argument=places[self.layout.argument])
+            kernels.steps.append(
+                replace(step, arguments=arguments, origins=kernels.origins, renamed=sizes)
+            )
+        type_ = self.layout.type
+        type_ = replace(type_, shape=tuple(substitute(extent, sizes) for extent in type_.shape))
+        layout = replace(self.layout, argument=places[self.layout.argument], type=type_)
         storage.record(signature.group.root, layout)
         for name in self.baked:
             constant = places[NamedConstant(name)]

@@ -52,7 +52,9 @@ class Transposition:
                 written = tile_start(e, written_tile, side, sizes[1])
                 with e.lanes(side, side) as lane:
                     points = [self._at(row, read + lane, written + n) for n in range(side)]
-                    vectors = _transposed(e, [e.let(splat(element(at), side)) for at in points])
+                    vectors = transposed_square(
+                        e, [e.let(splat(element(at), side)) for at in points]
+                    )
                     for n, vector in enumerate(vectors):
                         store(self._at(row, read + n, written + lane), vector)
             if fits is not None:
@@ -92,7 +94,7 @@ def as_transposition(
     return Transposition(outer, read, written, side=1 << (limit.bit_length() - 1))
 
 
-def _transposed(e: Emitter, vectors: list[Expr]) -> list[Expr]:
+def transposed_square(e: Emitter, vectors: list[Expr]) -> list[Expr]:
     """Transpose a square of vectors, by swapping off-diagonal blocks of side 1, 2, 4 and so on."""
     side, block = len(vectors), 1
     while block < side:

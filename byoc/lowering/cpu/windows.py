@@ -130,7 +130,7 @@ class _WindowSchedule:
         taps = size_of(last)
         self.unrolled = last if isinstance(taps, int) and taps <= _MAX_UNROLLED_TAPS else ()
         self.looped = [axis for axis in source.inner_axes if axis not in self.unrolled]
-        self.epilogue = Epilogue(kernels, group, source, self.lane)
+        self.epilogue = Epilogue(kernels, group, source.tensor, self.lane)
 
     def emit(self, e: Emitter) -> None:
         work = self.source.tensor.type.size * size_of(self.source.inner_axes) // 4

@@ -182,7 +182,7 @@ def _transform_sums(
 ) -> None:
     """Add the kernel of the output transform, with the group's epilogue."""
     column, spatial = conv.parts.column, conv.parts.row_axes[-2:]
-    epilogue = Epilogue(kernels, group, conv.parts.source, column)
+    epilogue = Epilogue(kernels, group, conv.parts.source.tensor, column)
     with kernels.kernel(epilogue.output, writes_once=True) as e:
         for tile, corner, channel in _tiles(e, kernels, conv, sums.shape[-1]):
             points = [e.element(sums, (point, tile, channel)) for point in range(conv.span**2)]

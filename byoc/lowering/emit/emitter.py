@@ -166,18 +166,23 @@ class Emitter(LoopBuilder):
         )
 
     def across_lanes(self, combiner: str, vectors: Sequence[Expr]) -> list[Expr]:
-        """Reduce each vector horizontally, by halves. Halves of two vectors share a register."""
-        count, each = len(vectors), vectors[0].lanes
+        """Reduce each vector horizontally, to a scalar."""
+        folded = self.folded_lanes(combiner, vectors)
+        if folded[0].lanes == 1:
+            return folded
+        totals = [self.let(vector) for vector in folded]
+        return [shuffle((v,), (n,)) for v in totals for n in range(len(vectors) // len(totals))]
+
+    def folded_lanes(self, combiner: str, vectors: Sequence[Expr]) -> list[Expr]:
+        """Reduce each vector to one lane, by halves. Halves of two vectors share a register."""
+        each = vectors[0].lanes
         while (half := each // 2) > 0:
             pairs = [tuple(map(self.let, vectors[n : n + 2])) for n in range(0, len(vectors), 2)]
             lanes = range(len(pairs[0]) * vectors[0].lanes)
             halves = [tuple(n for n in lanes if n % each // half == side) for side in (0, 1)]
             vectors = [apply(combiner, *(shuffle(pair, h) for h in halves)) for pair in pairs]
             each = half
-        if vectors[0].lanes == 1:
-            return list(vectors)
-        totals = [self.let(vector) for vector in vectors]
-        return [shuffle((v,), (n,)) for v in totals for n in range(count // len(totals))]
+        return list(vectors)
 
     def within_groups(self, combiner: str, value: Expr, size: int) -> Expr:
         """Give each lane the total of its group of `size` neighbours, by a butterfly."""
@@ -267,7 +272,7 @@ class Emitter(LoopBuilder):
                 ]
                 return self._indirect_read(expr, index)
             case Checked():
-                with self.when(~self._evaluate(expr.condition, at, done)):
+                with self.when(self._in_any_lane(~self._evaluate(expr.condition, at, done))):
                     self.emit(Fail(expr.message))
                 return self._evaluate(expr.value, at, done)
             case Reduce():
@@ -312,11 +317,14 @@ class Emitter(LoopBuilder):
         return totals.finish()[0]
 
     def _needs_scalars(self, expr: Expr, at: Position) -> bool:
-        """Whether to go lane by lane: a check or a loop's bound varies."""
-        if isinstance(expr, Reduce):
-            return self._varies(*(substitute(axis.extent or 0, at) for axis in expr.axes))
-        parts = expr.operands if isinstance(expr, Checked) else ()
-        return any(self._depends_on_lane(part, at) for part in parts)
+        """Whether to go lane by lane, since a loop's bound varies."""
+        axes = expr.axes if isinstance(expr, Reduce) else ()
+        return self._varies(*(substitute(axis.extent or 0, at) for axis in axes))
+
+    def _in_any_lane(self, condition: Expr) -> Expr:
+        if condition.lanes > 1 and (live := self.live_lanes()) is not None:
+            condition &= live
+        return self.across_lanes("or", [condition])[0]
 
     def _depends_on_lane(self, expr: Expr, at: Position) -> bool:
         return self._varies(*(at.get(axis, 0) for axis in symbols_used(expr)))

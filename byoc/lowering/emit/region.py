@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from byoc.generated import Argument, KernelCall, NamedConstant, Result
@@ -10,6 +10,7 @@ from byoc.lowering.analysis.fusion import FusionGroup, fuse
 from byoc.lowering.analysis.tensor_graph import (
     Rewrite,
     TensorGraph,
+    Whole,
     is_view,
     permutation,
     tensor_graph,
@@ -19,7 +20,7 @@ from byoc.lowering.emit.nests import IterationSpace, natural_order
 from byoc.lowering.emit.storage import BufferLayout, Order, Storage, row_major
 from byoc.support.progress import track
 from core_ir.compute import Computed, Joined, Placeholder, Procedure, Readable, Reshaped, Tensor
-from core_ir.dim import Dim, bounds
+from core_ir.dim import Dim, Symbol, bounds, substitute
 from core_ir.expr import Expr
 from core_ir.graph import Function, Origin
 from core_ir.loops.analysis import parallel_loop, sizes_in
@@ -41,13 +42,15 @@ class BoundKernel:
     origins: tuple[Origin, ...]
     is_copy: bool = False
     """Whether it only copies the bytes of a parameter to a result."""
+    renamed: Mapping[Symbol, Dim] = field(default_factory=dict)
+    """What its sizes are called here, if it was made for another group."""
 
     def call(self, symbol: str) -> KernelCall:
         kernel = self.kernel
         return KernelCall(
             symbol,
             self.arguments,
-            dims=tuple(size.dim for size in kernel.sizes),
+            dims=tuple(substitute(size.dim, self.renamed) for size in kernel.sizes),
             origins=self.origins,
             in_place=tuple(
                 (0, n) for n, b in enumerate(kernel.buffers) if n and b in kernel.overlapping
@@ -121,9 +124,10 @@ def schedule_region(
     copy: Callable[[KernelList[M], Tensor, BufferLayout], None],
     rewrite: Rewrite | None = None,
     make_groups: Callable[[Sequence[Tensor]], list[FusionGroup]] = fuse,
+    whole: Whole | None = None,
 ) -> LoweredRegion:
     """Fuse a region, and leave the kernels of its groups and its copies to these schedules."""
-    graph = tensor_graph(region, rewrite)
+    graph = tensor_graph(region, rewrite, whole)
     # A result has the bytes of what it was reshaped from, so that can be written in its place.
     bases = [result.source if isinstance(result, Reshaped) else result for result in graph.results]
     computed = {base: n for n, base in enumerate(bases) if not isinstance(base, Placeholder)}

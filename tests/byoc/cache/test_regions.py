@@ -100,7 +100,7 @@ def test_other_shapes_options_and_processors_miss(rebuild, monkeypatch):
     assert rebuild(model(small), host="llvm:winograd=false") == {"llvm": 1}
     other = replace(llvm_backend.find_cpu("native"), tuning="generic", cache_bytes=12345)
     for module in (llvm_backend, llvm_codegen):
-        monkeypatch.setattr(module, "find_cpu", lambda name: other)
+        monkeypatch.setattr(module, "find_cpu", lambda *_: other)
     assert rebuild(model(small))["llvm"] == 1
 
 

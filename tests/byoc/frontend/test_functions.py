@@ -92,9 +92,9 @@ def test_sizes_constants_and_control_flow_pass_through_a_function():
 def test_only_the_part_that_we_lack_is_opaque():
     model = with_functions(
         "(float[2, 3] x) => (float[] y) { y = local.F(x) }",
-        "F (a) => (b) <float[2, 3] g> { g = com.microsoft.Gelu(a) b = Neg(g) }",
+        "F (a) => (b) <float[2, 3] g> { g = com.microsoft.Trilu(a) b = Neg(g) }",
     )
-    assert [node.op for node in import_onnx(model).main.nodes] == ["com.microsoft::Gelu", "Neg"]
+    assert [node.op for node in import_onnx(model).main.nodes] == ["com.microsoft::Trilu", "Neg"]
 
 
 DOUBLING = [f"F{i} (a) => (b) {{ c = local.F{i + 1}(a) b = local.F{i + 1}(c) }}" for i in range(30)]

@@ -58,10 +58,10 @@ def test_a_use_with_no_form_is_typed_by_its_declaration():
 
 def test_a_custom_op_is_typed_by_value_info():
     model = parse_onnx(
-        "(float[n, 3] x) => (float[] y) <float[n, 3] g> { g = com.microsoft.Gelu(x) y = Neg(g) }",
+        "(float[n, 3] x) => (float[] y) <float[n, 3] g> { g = com.microsoft.Trilu(x) y = Neg(g) }",
         domains=', "com.microsoft" : 1',
     )
-    assert opaque_node(model, {"x": X}).op == "com.microsoft::Gelu"
+    assert opaque_node(model, {"x": X}).op == "com.microsoft::Trilu"
     assert import_onnx(model, {"x": (5, 3)}).main.results[0].shape == (5, 3)
 
 

@@ -14,6 +14,7 @@ BYTES = ("uint8", "int8")
 LEVELS_OF_LAYER = {"x_scale": 0.02, "y_scale": 0.7, "y_zero": 3, "low": 0, "high": 120}
 INSTRUCTIONS = {
     "avx512vnni": "vpdpbusd.512",
+    "avx512bf16": "vpdpbusd.512",
     "avx512": "pmaddw.d.512",
     "avx2vnni": "vpdpbusd.256",
     "avx2": "avx2.pmadd.wd",

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import byoc
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_region
 from core_ir.types import DType
@@ -179,3 +180,14 @@ def test_a_convolution_writes_the_result_that_transposes_it(group):
     assert kernels(g, y) == ["Conv Transpose"]
     assert len(lower_region(g.module(y).main, Machine(0, 16, 2**15, saves_memory=True)).steps) == 1
     g.check(y)
+
+
+@pytest.mark.parametrize("rows", [7, 70])
+def test_an_index_that_a_reduction_gives_is_checked_in_every_lane(rows):
+    g = Graph()
+    x, table = g.input(4, rows), g.input(3, rows)
+    g.feeds[x.name][3] = -9
+    artifact = g.check(g.add("GatherElements", table, g.add("ArgMax", x, axis=0), axis=0))
+    g.feeds[x.name][3, -1] = 9
+    with byoc.load(artifact) as model, pytest.raises(byoc.RunError, match="out of range"):
+        model.run(g.feeds)

@@ -5,6 +5,7 @@ import pytest
 from byoc.lowering.cpu.machine import Machine
 from byoc.lowering.cpu.module import lower_region
 from byoc.lowering.cpu.schedule_cache import ScheduleCache
+from core_ir.dim import symbol
 from core_ir.types import DType
 from support.host import Graph
 
@@ -57,6 +58,18 @@ def test_the_artifact_is_that_of_scheduling_each_group(graph, monkeypatch, tmp_p
     g = Graph()
     results = graph(g)
     g.check(*results).save(tmp_path / "repeated")
-    monkeypatch.setattr(ScheduleCache, "lower", lambda self, sizes, *rest: self._lower(*rest))
+    monkeypatch.setattr(ScheduleCache, "lower", lambda self, *use: self._lower(*use))
     g.check(*results).save(tmp_path / "each")
     assert (tmp_path / "repeated").read_bytes() == (tmp_path / "each").read_bytes()
+
+
+def test_groups_that_differ_only_in_the_names_of_their_sizes_share_their_kernels():
+    g = Graph()
+    a, b, c = map(symbol, "abc")
+    results = [
+        g.add("MatMul", g.add("Softmax", g.open_input(*shape), axis=1), g.open_input(shape[1], 9))
+        for shape in [(a, b), (b, c), (c, a)]
+    ]
+    g.check_at([(3, 20, 41), (30, 1, 7)], *results)
+    steps = lower_region(g.module(*results).main, Machine(32, 16, 2**19)).steps
+    assert 3 * len({id(step.kernel) for step in steps}) == len(steps)

@@ -63,3 +63,11 @@ def test_the_hosts_keep_float32(host):
 def test_verify_allows_either_precision(targets, reference):
     with pytest.warns(byoc.ByocWarning, match="'y' depends on whether float16 intermediates"):
         assert byoc.verify(parse_onnx(PLAIN), targets, inputs={"x": X}, reference=reference)
+
+
+def test_constants_are_folded_in_float32_too():
+    text = """(float16[1, 4] x) => (float16[1, 4] y) {
+        s = Mul(c, c) m = Transpose(s) t = ReduceSum(m) d = Sqrt(t) y = Div(x, d) }"""
+    module = import_onnx(parse_onnx(text, c=X))
+    assert [node.op for node in module.main.nodes] == ["Div"]
+    assert_same(evaluate(module, {"x": X}), NORMALISED)

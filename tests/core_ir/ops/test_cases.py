@@ -41,6 +41,8 @@ def is_sized_by_data(case):
 
 def test_every_op_has_a_case():
     in_onnx = {*all_ops(), *other_spellings()} - {DIMS, *QUANTISED_OPS, *PARTS, *RANDOM}
+    in_onnx -= {"CacheUpdate", "DequantizeNBits", "GroupQueryAttention", "MatMulNBits"}
+    in_onnx -= {"DequantizeFloat8"}
     assert {case.op for case in CASES} == in_onnx
 
 

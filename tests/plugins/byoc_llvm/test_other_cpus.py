@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from itertools import product
 
 import numpy as np
 import pytest
@@ -63,6 +64,21 @@ def integer_network():
     return g, g.module(g.add("MatMulInteger", levels, weights, zero))
 
 
+def decoder_network():
+    """Each kind of encoded weights, and attention for many queries and for one."""
+    g = Graph()
+    x, products = g.input(1, 1, 11, 70), []
+    for bits, rounds in [(4, True), (8, True), (2, False)]:
+        levels = Constant.of(f"w{bits}", g.random.integers(256, size=(9, 3, 4 * bits), dtype="u1"))
+        scales = Constant.of(f"s{bits}", g.noise((9, 3), "f4") / 2 ** (bits + 1))
+        options = {"bits": bits, "block_size": 32, "rounds_activations": rounds}
+        products.append(g.add("MatMulNBits", x, levels, scales, **options))
+    many = g.add("GroupQueryAttention", *products, scale=0.1, is_causal=True)
+    last = g.add("Slice", many, axes=(2,), starts=(10,), ends=(11,), steps=(1,))
+    one = g.add("GroupQueryAttention", last, *products[1:], scale=0.1)
+    return g, g.module(g.add("Add", many, one))
+
+
 @pytest.mark.parametrize("name", LEVELS)
 def test_each_level_gets_its_own_vectors(name):
     g = Graph()
@@ -91,7 +107,7 @@ def test_code_for_another_cpu_is_refused_at_load():
 @pytest.mark.skipif(not all(map(shutil.which, CROSS_TOOLS)), reason=f"needs {CROSS_TOOLS}")
 @pytest.mark.parametrize(
     ("network", "level"),
-    [(small_network, "neon"), (integer_network, "neon"), (integer_network, "neondot")],
+    [(small_network, "neon"), *product([integer_network, decoder_network], ["neon", "neondot"])],
 )
 def test_aarch64_kernels_and_pool_run_under_qemu(network, level, tmp_path):
     g, module = network()

@@ -31,9 +31,9 @@ def fallen(artifact):
 
 def test_onnxruntime_types_its_own_ops():
     text = """(float[2, 3] x) => (float[] y) <float[9] g> {
-        g = com.microsoft.BiasGelu(x, b) y = Neg(g) }"""
-    artifact = check(parse_onnx(text, domains=DOMAINS, b=floats(3)), {"x": X})
-    assert (fallen(artifact), artifact.executor) == ([["BiasGelu"]], "graph")
+        g = com.microsoft.FusedMatMul(x, b) y = Neg(g) }"""
+    artifact = check(parse_onnx(text, domains=DOMAINS, b=floats(3, 4)), {"x": X})
+    assert (fallen(artifact), artifact.executor) == ([["FusedMatMul"]], "graph")
 
 
 UNSQUEEZE = """(float[2, 3] x, int64[1] axes) => (float[] y) <float[1, 2, 3] u> {
@@ -62,7 +62,7 @@ def test_declared_sizes_are_believed_if_a_trial_gives_them(declared, executor):
 
 def test_a_result_of_unknown_sizes_is_computed_once():
     text = """(float[n] x, int64[1] axes) => (float[?, ?] y) {
-        r = com.microsoft.Gelu(x) y = Unsqueeze(r, axes) }"""
+        r = com.microsoft.Trilu(x) y = Unsqueeze(r, axes) }"""
     artifact = check(parse_onnx(text, domains=DOMAINS), {"x": floats(4), "axes": [1]})
     (module,) = (module for module in artifact.modules if module.runtime == "ort")
     assert module.data.count(b'"\tUnsqueeze') == 1
@@ -107,23 +107,19 @@ def test_values_that_the_ir_cannot_hold_stay_inside_the_fallback(nodes):
     check(parse_onnx(text, domains=DOMAINS, two=2), {"x": X}, {"x": floats(5, 3)})
 
 
-def four_bit_layers(count, zeros="", between="Tanh(p{})"):
+def four_bit_layers(count, between="Tanh(p{})"):
+    """Their zero points are floats, which only the fallback takes."""
     layers = " ".join(
         f"p{i} = com.microsoft.MatMulNBits <K = 40, N = 40, bits = 4, block_size = 16>"
-        f" (h{i}, w{i}, scales{zeros}) h{i + 1} = {between.format(i)}"
+        f" (h{i}, w{i}, scales, zeros) h{i + 1} = {between.format(i)}"
         for i in range(count)
     )
     random = np.random.default_rng(0)
     weights = {f"w{i}": random.integers(256, size=(40, 3, 8), dtype=np.uint8) for i in range(count)}
-    weights |= {"scales": floats(120) / 30, "zeros": random.integers(256, size=80, dtype=np.uint8)}
+    weights |= {"scales": floats(120) / 30, "zeros": floats(120) + 8}
     weights["dense"] = floats(40, 40) / 6
     text = f"(float[n, 40] h0) => (float[] h{count}) {{ {layers} }}"
     return parse_onnx(text, domains=DOMAINS, **weights)
-
-
-@pytest.mark.parametrize("zeros", ["", ", zeros"])
-def test_a_four_bit_product_needs_no_fallback(zeros):
-    check(four_bit_layers(1, zeros), {"h0": floats(2, 40)}, fallback=None)
 
 
 def test_all_regions_share_one_thread_pool():

@@ -107,14 +107,14 @@ def test_what_has_no_kernel_is_declined_with_the_reason():
 def test_as_the_fallback_for_an_opaque_op_and_a_custom_domain():
     graph = """(float[2,4] x, int64[1] axes) => (float[1,2,4] y) <float[2,4] q> {
         n = Neg(x)
-        q = com.microsoft.QuickGelu <alpha = 2.0> (n)
+        q = com.microsoft.Trilu <upper = 0> (n)
         y = Unsqueeze(q, axes)
     }"""
-    with pytest.warns(byoc.ByocWarning, match="QuickGelu"):
+    with pytest.warns(byoc.ByocWarning, match="Trilu"):
         artifact = build(onnx_model(graph, '"" : 18, "com.microsoft" : 1'))
-    assert layout(artifact)[:2] == [("host", ["Neg"]), ("ort", ["QuickGelu", "Unsqueeze"])]
+    assert layout(artifact)[:2] == [("host", ["Neg"]), ("ort", ["Trilu", "Unsqueeze"])]
     (got,) = run(artifact, {"x": X, "axes": np.array([0])})
-    np.testing.assert_allclose(got, [-X / (1 + np.exp(2 * X))], atol=1e-5)
+    np.testing.assert_allclose(got, [np.tril(-X)])
 
 
 def test_an_op_that_nobody_knows_is_refused_by_name():

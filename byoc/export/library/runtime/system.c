@@ -31,6 +31,7 @@ static bool cpu_has(const char *feature) {
         {"avx512cd", 7, 0, EBX, 28, ZMM},   {"avx512bw", 7, 0, EBX, 30, ZMM},
         {"avx512vl", 7, 0, EBX, 31, ZMM},   {"avx512vnni", 7, 0, ECX, 11, ZMM},
         {"avxvnni", 7, 1, EAX, 4, YMM},     {"lzcnt", 0x80000001, 0, ECX, 5, 0},
+        {"avx512bf16", 7, 1, EAX, 5, ZMM},
     };
     unsigned w[4], saved = 0;
     if (__get_cpuid(1, &w[EAX], &w[EBX], &w[ECX], &w[EDX]) && w[ECX] >> OSXSAVE & 1) {

@@ -1,12 +1,12 @@
-"""Quantised GEMM: products of bytes, summed in int32 by dot-product instructions (VNNI, SDOT).
+"""GEMM by dot-product instructions: bytes summed in int32 (VNNI, SDOT), or bfloat16 in float32.
 
     copy A with its padding, and pack B, so that 2 or 4 steps along k make one word
     parallel for each tile, as in `gemm`:
       for each word along k:
-        C += byte_dot(broadcast(A[rows, word]), panel[word])
+        C += dot(broadcast(A[rows, word]), panel[word])
       store epilogue(C)                       # the zero points' terms, the bias, requantisation
 
-`zero_points` has made the factors plain bytes.
+`zero_points` has made quantised factors plain bytes. Floats are rounded as they are copied.
 """
 
 import functools
@@ -29,13 +29,14 @@ from core_ir.compute import (
     compute,
 )
 from core_ir.dim import Dim, Symbol, ceil_div, substitute, symbols
-from core_ir.expr import Expr, apply
-from core_ir.loops.builder import byte_dot
+from core_ir.expr import Expr, apply, select
+from core_ir.loops.builder import bfloat16_dot, byte_dot
 from core_ir.ops.quantisation import limits
 from core_ir.shapes import extents, index_over, size_of
 from core_ir.types import DType, TensorType
 
 _WORD = DType.INT32
+_BFLOAT16_NAN = 0x7FC0
 _OF_SIZE = {dtype.itemsize: dtype for dtype in (DType.INT8, DType.INT16, DType.INT32)}
 
 
@@ -47,19 +48,47 @@ def fits_byte_dot(parts: MatrixProduct, dot: ByteDot) -> bool:
     )
 
 
+def fits_bfloat16_dot(parts: MatrixProduct) -> bool:
+    return bool(parts.source.inner_axes) and parts.source.tensor.dtype == DType.FLOAT32
+
+
 def lower_byte_product(
     kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct, dot: ByteDot
 ) -> None:
-    """Add the kernels of a product of bytes, as a GEMM over words of a few bytes each."""
+    """Add the kernels of a product of bytes."""
+    parts = replace(parts, multiply_add=functools.partial(byte_dot, dot.left))
+    # Compilers regroup a row of integer additions, and then run out of registers.
+    _lower_over_words(
+        kernels, group, parts if dot.length == 4 else replace(parts, unroll=1), dot.length
+    )
+
+
+def lower_bfloat16_product(
+    kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct
+) -> None:
+    """Add the kernels of a product of float32, whose factors are rounded to bfloat16."""
+    _lower_over_words(kernels, group, replace(parts, multiply_add=bfloat16_dot), 2)
+
+
+def _lower_over_words(
+    kernels: KernelList[Machine], group: FusionGroup, parts: MatrixProduct, length: int
+) -> None:
     channel, *taps = parts.source.inner_axes
-    word = Symbol(channel.name + "_word", ceil_div(extents([channel])[0], dot.length))
-    left = _left_words(kernels, parts.left, channel, word, dot.length)
-    right = _right_words(kernels, parts, channel, word, dot.length)
+    word = Symbol(channel.name + "_word", ceil_div(extents([channel])[0], length))
+    left = _left_words(kernels, parts.left, channel, word, length)
+    right = _right_words(kernels, parts, channel, word, length)
     over_words = replace(parts.source.reduce, axes=(word, *taps))
     source = replace(parts.source, reduce=over_words, factors=(left, right))
-    words = MatrixProduct(source, left, right, parts.column, functools.partial(byte_dot, dot.left))
-    # Compilers regroup a row of integer additions, and then run out of registers.
-    lower_product(kernels, group, words if dot.length == 4 else replace(words, unroll=1))
+    lower_product(kernels, group, replace(parts, source=source, left=left, right=right))
+
+
+def _narrowed(factor: Factor, element: Expr) -> Expr:
+    """An element as an int32: a byte less its zero point, or the bits of the nearest bfloat16."""
+    if factor.is_of_bytes:
+        return factor.widened(element, _WORD)
+    bits = element.bitcast(_WORD)
+    rounded = apply("shr", bits + 0x7FFF + (apply("shr", bits, 16) & 1), 16)
+    return select(element.eq(element), rounded, _BFLOAT16_NAN)
 
 
 def _left_words(
@@ -67,7 +96,7 @@ def _left_words(
 ) -> Factor:
     """Copy the left factor with its padding and with channels last, and read that as words.
 
-    The bytes are widened so that `length` of them make a word. Whatever fills up the last word
+    The elements are converted so that `length` of them make a word. Whatever fills up the last word
     meets zeros.
     """
     along = [axis for axis, i in enumerate(factor.index) if channel in symbols(i)]
@@ -85,7 +114,7 @@ def _left_words(
         place = [substitute(i, at) for i in factor.index]
         for (axis, (start, _)), i in zip(spans.items(), index[len(groups) : -1], strict=True):
             place[axis] = start + i
-        return factor.widened(factor.tensor.read(place, outside), _WORD).cast(part)
+        return _narrowed(factor, factor.tensor.read(place, outside)).cast(part)
 
     copy = compute((*shape, words * length), element)
     materialise(kernels, copy, row_major(copy))
@@ -103,13 +132,14 @@ def _right_words(
     factor = parts.right
     others = [*parts.batch_axes, *(a for a in parts.source.inner_axes if a != channel)]
     levels = rearranged(factor, [*others, channel, parts.column])
+    bits = 8 if factor.is_of_bytes else 16
 
     def element(*index: Dim) -> Expr:
         *outer, k, column = index
         reads = (levels.read((*outer, k * length + n, column), factor.zero) for n in range(length))
-        low_bytes = (factor.widened(read, _WORD) & 0xFF for read in reads)
-        shifted = (apply("shl", byte, 8 * n) for n, byte in enumerate(low_bytes))
-        return functools.reduce(or_, shifted).cast(_OF_SIZE[length])
+        fields = (_narrowed(factor, read) & (1 << bits) - 1 for read in reads)
+        shifted = (apply("shl", field, bits * n) for n, field in enumerate(fields))
+        return functools.reduce(or_, shifted).cast(_OF_SIZE[length * bits // 8])
 
     axes = [*others, word, parts.column]
     words = compute(extents(axes), element)
