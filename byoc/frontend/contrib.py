@@ -14,7 +14,7 @@ import numpy as np
 
 from byoc.frontend.qlinear import QLINEAR_OPS
 from core_ir.builder import Builder
-from core_ir.dim import Dim, as_symbol, ceil_div, maximum
+from core_ir.dim import Dim, ceil_div, maximum, minimum
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import Constant, Value
 from core_ir.ops._checks import require, require_length
@@ -168,6 +168,7 @@ def _rotary_embedding(
     is_packed_batching: int = 0,
 ) -> Outputs:
     _lacking(scale=scale != 1, is_packed_batching=is_packed_batching)
+    _lacking(rotary_embedding_dim=rotary_embedding_dim not in (0, 2 * cos.shape[-1]))
     b, positions = use.builder, position_ids
     if positions.rank < 2:  # the first position alone
         positions = b.add("Add", positions, reshaped(b, counting(b, x.shape[-2]), (1, x.shape[-2])))
@@ -266,7 +267,8 @@ def _multi_head_attention(
     mask = attention_bias
     if key_padding_mask:
         is_seen = _unpadded(b, key_padding_mask, (*q.shape[:3], k.shape[2]))
-        amounts = (b.scalar(amount, q.dtype) for amount in (0, mask_filter_value))
+        penalty = max(mask_filter_value, float(np.finfo(q.dtype.numpy).min))  # -inf could give NaN
+        amounts = (b.scalar(amount, q.dtype) for amount in (0, penalty))
         mask = _plus(b, b.add("Where", is_seen, *amounts), mask)
     is_causal = flag("unidirectional", unidirectional)
     y = attend(b, q, k, v, mask, scale=_scale_of(q, scale), is_causal=is_causal)
@@ -274,11 +276,20 @@ def _multi_head_attention(
 
 
 def _unpadded(b: Builder, mask: Value, scores: Shape) -> Value:
-    """Which keys a query sees, from each batch's length, or from a 1 or a 0 for each key."""
+    """Which keys a query sees: from the batches' ends, which their starts may follow, or from a 1
+    or a 0 for each key."""
     batch, _, _, keys = scores
-    if mask.rank == 1 and (mask.shape[0] == batch or as_symbol(mask.shape[0])):
-        lengths = reshaped(b, converted(b, mask, DType.INT64), (batch, 1, 1, 1))
-        return b.add("Less", counting(b, keys), lengths)
+    if mask.rank == 1:
+        (count,), key, spans = mask.shape, counting(b, keys), converted(b, mask, DType.INT64)
+        if count == batch:
+            return b.add("Less", key, reshaped(b, spans, (batch, 1, 1, 1)))
+        parts = 1 + minimum(maximum(count - batch, 0), 1)
+        if count == parts * batch or not isinstance(count - batch, int):
+            spans = b.add("Pad", reshaped(b, spans, (parts, batch)), pads=(0, 0, 2 - parts, 0))
+            ends, starts = (
+                reshaped(b, cut(b, spans, 0, n, n + 1), (batch, 1, 1, 1)) for n in range(2)
+            )
+            return b.add("And", b.add("LessOrEqual", starts, key), b.add("Less", key, ends))
     if mask.rank not in (2, 3):
         raise UnsupportedError(f"its mask is {mask.type}, which is not supported")
     is_seen = b.add("Greater", mask, b.scalar(0, mask.dtype))

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 import byoc
 from byoc.frontend.export import to_onnx
 from byoc.frontend.importer import import_onnx
-from core_ir.errors import ModelError, UnsupportedError
+from core_ir.errors import InputError, ModelError, UnsupportedError
 from core_ir.evaluate import evaluate
 from core_ir.pattern import op, value
 from support.backends import backend, layout, registered
@@ -227,6 +227,32 @@ def test_what_they_become_can_be_written_in_onnx_ops(name):
     assert_close(run_in_onnxruntime(written, feeds), run_in_onnxruntime(model, feeds))
 
 
+@pytest.mark.parametrize("open_input", [None, 0, 1])
+@pytest.mark.parametrize("mask", [[3, 2], [3, 2, 1, 0]])
+def test_a_mask_of_ends_may_have_starts_too(mask, open_input):
+    model, feeds = case("Attention", X, *PROJECTION, [np.int32(mask)], num_heads=2)
+    if open_input is not None:
+        model.graph.input[open_input].type.tensor_type.shape.dim[0].dim_param = "n"
+    assert_close(evaluate(import_onnx(model), feeds), run_in_onnxruntime(model, feeds))
+
+
+def test_a_mask_of_neither_length_is_refused():
+    model, feeds = case("Attention", X, *PROJECTION, [np.int32([3, 2, 1])], num_heads=2)
+    with pytest.raises(UnsupportedError, match="its mask"):
+        run(model, feeds, fallback=None)
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "n"
+    with pytest.raises(InputError, match="n is 3"):
+        run(model, feeds, fallback=None)
+
+
+def test_a_filter_value_that_float16_cannot_hold_stays_finite():
+    x, hidden = X.astype("f2"), [np.zeros_like(MASK)]
+    model, feeds = case(
+        "MultiHeadAttention", x, x, x, None, hidden, num_heads=2, mask_filter_value=-3e38
+    )
+    assert np.isfinite(evaluate(import_onnx(model), feeds)[0]).all()
+
+
 def test_activations_are_rounded_only_where_the_file_allows_it():
     def rounds(level):
         (node,) = import_onnx(n_bits(accuracy_level=level)[0]).main.nodes
@@ -250,7 +276,10 @@ def test_each_batch_writes_its_cache_at_its_own_length(past, lengths, total):
         (grouped(2, 0, [2], 2, softcap=2.0), "'softcap'"),
         (grouped(2, 0, [2], 2, None, None, None, None, floats(4)), "'head_sink'"),
         (n_bits(floats(15)), "zero points are float32"),
-        (case("Attention", X, *PROJECTION, [np.int32([3, 2, 0, 1])], num_heads=2), "its mask"),
+        (
+            case("RotaryEmbedding", X, np.int64(IDS), *ANGLES, num_heads=1, rotary_embedding_dim=4),
+            "'rotary_embedding_dim'",
+        ),
         (case("SkipLayerNormalization", X, X, ROW, outputs="y,mean"), "'mean' is read"),
     ],
 )
