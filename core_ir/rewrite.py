@@ -26,6 +26,8 @@ class Site(Builder):
         self.root = root
         self.replaced: Sequence[Node] = (root,)
         """The nodes whose work the replacement does. A rule sets it if they are more."""
+        self.inspected: set[str] = set()
+        """The constants that the replacement still reads, and whose values it relies on."""
         self._constant_names = constant_names
 
     def _stands_for_onnx(self) -> bool:
@@ -120,7 +122,9 @@ class _Driver:
                     renamed[new] = old
                 else:
                     renamed[old] = renamed.get(new, new)
-            self.baked.update(constants_replaced(site.replaced, site.nodes, results))
+            self.baked.update(
+                constants_replaced(site.replaced, site.nodes, results), site.inspected
+            )
             origins = origins_of(site.replaced)
             return [
                 replace(n, origins=n.origins or origins, target=node.target) for n in site.nodes

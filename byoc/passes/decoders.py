@@ -67,6 +67,8 @@ def _rotary_embedding(site: Site, match: Match) -> Replacement:
     spans = [match.named_nodes[n].attrs[end] for n in ("low", "high") for end in ("starts", "ends")]
     if not x.dtype.is_float or spans != [(0,), (half,), (half,), (2 * half,)]:
         return None
+    if site.root.output.shape != x.shape:
+        return None
     if not all(t.shape[1::2] == (1, depth) and _has_equal_halves(site, t) for t in tables):
         return None
     halves = (
@@ -91,6 +93,7 @@ def _has_equal_halves(site: Site, table: Value) -> bool:
         if source.shape[-1:] != table.shape[-1:] or node.attrs.get("axis") == source.rank - 1:
             return False
         table = source
+    site.inspected.add(table.name)
     low, high = np.split(table.data, 2, axis=-1)
     return np.array_equal(low, high)
 
@@ -200,6 +203,8 @@ def _matmul_n_bits(site: Site, match: Match) -> Replacement:
     x, attrs = match["x"], match.named_nodes["real"].attrs
     size, along_rows = attrs["block_size"], int("t" in match.named_nodes)
     if not size or attrs["axis"] != along_rows or not isinstance(x.shape[-1], int):
+        return None
+    if match["levels"].type.size == 0:
         return None
 
     def by_column(name: str) -> Array:

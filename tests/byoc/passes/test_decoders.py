@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 import byoc
 from byoc.driver import configure
 from byoc.passes.decoders import DECODER_OPS
-from core_ir.errors import RunError
+from core_ir.errors import ByocError, RunError
 from core_ir.evaluate import evaluate
 from support import decoders
 from support.backends import backend, only, registered
@@ -159,6 +159,59 @@ def test_what_only_resembles_an_idiom_is_left(changes, missing):
     assert_generates_the_same(
         model, lambda feeds, cache: evaluate(module, feeds | cache)[0], decoders.steps(3, 2)
     )
+
+
+def rotation(x, table, repeats=2):
+    """A long-hand rotary embedding of `x`, by a constant whose rows each repeat some angles."""
+    text = f"""(float{list(x.shape)} x, int64[1, 1, 3] at) => (float[] y) {{
+        angles = {table}
+        low = Slice(x, start, half, axis)  high = Slice(x, half, end, axis)  minus = Neg(high)
+        turned = Concat <axis = 3> (minus, low)
+        a = Mul(x, angles)  b = Mul(turned, angles)  y = Add(a, b) }}"""
+    rows = np.tile(np.arange(24 // repeats, dtype="f4").reshape(3, -1), repeats)
+    spans = {"start": 0, "half": 4, "end": 8, "axis": 3}
+    constants = {name: np.int64([n]) for name, n in spans.items()}
+    model = parse_onnx(text, 21, rows=rows if "at" in table else rows[None, None], **constants)
+    return model, {"x": x, "at": np.int64([[[2, 0, 1]]])}
+
+
+@pytest.mark.parametrize("table", ["Identity(rows)", "Gather(rows, at)"])
+def test_a_table_whose_halves_were_found_equal_cannot_be_replaced(table):
+    model, _ = rotation(np.ones((1, 2, 3, 8), "f4"), table)
+    assert decoder_ops(simplified(model).main.nodes) == {"RotaryEmbedding": 1}
+    artifact = byoc.partition_and_build(model)
+    rows = np.zeros(artifact.report.constants["rows"].shape, "f4")
+    with pytest.raises(ByocError, match="cannot be replaced"):
+        byoc.load(artifact, constants={"rows": rows})
+
+
+@pytest.mark.parametrize(("places", "repeats"), [(1, 2), (3, 1)])
+def test_a_table_that_stretches_the_input_or_has_unequal_halves_is_left(places, repeats):
+    x = np.arange(16 * places, dtype="f4").reshape(1, 2, places, 8)
+    model, feeds = rotation(x, "Gather(rows, at)", repeats)
+    assert_close(evaluate(simplified(model), feeds)[0], run_in_onnxruntime(model, feeds)[0])
+
+
+def test_key_heads_that_take_turns_are_no_groups():
+    model = decoders.long_hand(
+        **{f"{x}_apart": f'Unsqueeze("present.{x}", second)' for x in "kv"},
+        **{f"{x}_twice": f"Expand({x}_apart, in_turn)" for x in "kv"},
+        second="Constant <value_ints = [1]> ()",
+        in_turn="Constant <value_ints = [1, 2, 1, 1, 1]> ()",
+    )
+    module = simplified(model)
+    assert_generates_the_same(
+        model, lambda feeds, cache: evaluate(module, feeds | cache)[0], decoders.steps(3, 2)
+    )
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(0, 7), (16, 0)])
+def test_dequantised_blocks_that_are_empty(depth, columns):
+    text = f"""(float[3, {depth}] x) => (float[] y) {{
+        real = DequantizeLinear <axis = 0, block_size = 16> (w, s)  y = MatMul(x, real) }}"""
+    weights = {"w": np.ones((depth, columns), "i1"), "s": np.ones((depth // 16, columns), "f4")}
+    (y,) = evaluate(simplified(parse_onnx(text, 21, **weights)), {"x": np.ones((3, depth), "f4")})
+    np.testing.assert_array_equal(y, np.zeros((3, columns), "f4"), strict=True)
 
 
 @pytest.mark.parametrize(
