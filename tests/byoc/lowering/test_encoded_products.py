@@ -141,3 +141,12 @@ def test_a_tied_embedding_of_floats_is_stored_once(kind):
     x = g.add("Gather", table, g.input(5, dtype="int64"))
     artifact = g.check(x, g.add("MatMul", x, Constant.of("head", table.data.T.copy())))
     assert stored_bytes(artifact) == table.data.nbytes // 2
+
+
+def test_an_embedding_that_differs_in_one_element_is_not_tied():
+    g = Graph()
+    table, ids = narrow_floats(g, (1024, 64), "bfloat16"), g.input(2, dtype="int64")
+    head = table.data.T.copy()
+    g.feeds[ids.name][0], head[-1, -1] = 1023, 64
+    x = g.add("Gather", table, ids)
+    assert is_encoded(g.check(x, g.add("MatMul", x, Constant.of("head", head))))
