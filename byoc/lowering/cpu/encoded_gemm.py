@@ -11,7 +11,7 @@
         for each chunk of the depth:
           decode the panel's chunk onto the stack, where it stays in the first-level cache
           for each tile of rows:  C += Σ broadcast(rows[k]) * chunk[k]
-      store epilogue(C)
+      store epilogue(C)                           # for each tile, as soon as it is whole
 
 The last two are in one kernel where the number of rows is open. `encoded_weights` has the stream.
 """
@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 
 from byoc.lowering.analysis.fusion import FusionGroup
 from byoc.lowering.cpu.accumulations import Epilogue, dense_operand
-from byoc.lowering.cpu.encoded_weights import PANEL_VECTORS, SINGLE, WORD, EncodedProduct
+from byoc.lowering.cpu.encoded_weights import SINGLE, WORD, EncodedProduct
 from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import is_worth_threads
@@ -34,7 +34,10 @@ from core_ir.shapes import point_at, unflatten
 from core_ir.types import DType, TensorType
 
 _SINGLE_ROWS = 2
-_CHUNK = 128
+_CHUNK = 96
+_HEIGHT = 6
+"""Of a tile. Rows a power of two apart share a cache set, which has too few ways for many more."""
+_SUMS_IN_FLIGHT = 8
 _UNROLL = 4
 _BAND = 96, 192
 """The fewest and the most rows of a band. Its rows should stay in cache from panel to panel."""
@@ -67,39 +70,44 @@ class _Schedule:
         self.epilogue = Epilogue(kernels, group, product, product.axes[-1])
         self.m, self.blocks = self.rows.type.shape[0], evaluate(self.stream.type.shape[1], {})
         self.lanes = self.machine.lanes(SINGLE)
-        self.width = PANEL_VECTORS * self.lanes
+        self.width = evaluate(self.stream.type.shape[3], {})
+        self.vectors = self.width // self.lanes
         row_bytes = evaluate(self.rows.type.shape[2], {}) * self.blocks * WORD.itemsize
-        fitting = self.machine.cache_bytes // 2 // row_bytes // 12 * 12
+        fitting = self.machine.cache_bytes // 2 // row_bytes // _HEIGHT * _HEIGHT
         self.band = min(max(fitting, _BAND[0]), _BAND[1])
 
     def emit(self, e: Emitter) -> None:
-        columns = self.product.shape[-1]
         grid = (ceil_div(self.m, self.band), self.stream.type.shape[0])
         work = self.m * self.stream.type.size // 4
         with e.loop(grid[0] * grid[1], is_parallel=is_worth_threads(work)) as task:
             band, panel = unflatten(task, grid)
             first = band * self.band
             count = minimum(self.band, self.m - first)
-            sums = e.local(SINGLE, (min(self.band, bounds(self.m)[1]) + _UNROLL) * self.width)
+            sums = e.local(SINGLE, (min(self.band, bounds(self.m)[1]) + _HEIGHT) * self.width)
             if self.by_block:
                 self._integer_tiles(e, sums, panel, first, count)
-            else:
-                is_few = e.let(as_expr(count) <= _SINGLE_ROWS)
-                if not proves_at_most(_SINGLE_ROWS + 1, count):
-                    with e.when(is_few), e.loop(count) as row:
-                        self._store(e, sums, row, self._single_row(e, panel, first + row))
-                if not proves_at_most(count, _SINGLE_ROWS):
-                    with e.when(~is_few):
-                        self._decoded_tiles(e, sums, panel, first, count)
-            with e.loop(count) as row, e.loop(PANEL_VECTORS) as vector:
-                start = panel * self.width + vector * self.lanes
-                is_ragged = columns % self.width != 0
-                active = minimum(self.lanes, columns - start) if is_ragged else self.lanes
-                total = Load(SINGLE, sums, row * self.width + vector * self.lanes, lanes=self.lanes)
-                with e.when(e.within([(0, active)])), e.lanes(self.lanes, active) as lane:
-                    *row_axes, column = self.product.axes
-                    at = point_at(row_axes, first + row) | {column: start + lane}
-                    self.epilogue.finish(e, at, e.let(total))
+                return
+            is_few = e.let(as_expr(count) <= _SINGLE_ROWS)
+            if not proves_at_most(_SINGLE_ROWS + 1, count):
+                with e.when(is_few), e.loop(count) as row:
+                    self._store(e, sums, row, self._single_row(e, panel, first + row))
+                    self._finish(e, sums, panel, first, row, 1)
+            if not proves_at_most(count, _SINGLE_ROWS):
+                with e.when(~is_few):
+                    self._decoded_tiles(e, sums, panel, first, count)
+
+    def _finish(
+        self, e: Emitter, sums: Buffer, panel: Dim, first: Dim, top: Dim, rows: Dim
+    ) -> None:
+        """Apply the epilogue to the rows of a tile."""
+        (*row_axes, column), columns = self.product.axes, self.product.shape[-1]
+        with e.loop(rows) as row, e.loop(self.vectors) as vector:
+            start = panel * self.width + vector * self.lanes
+            active = minimum(self.lanes, columns - start) if columns % self.width else self.lanes
+            offset = (top + row) * self.width + vector * self.lanes
+            with e.when(e.within([(0, active)])), e.lanes(self.lanes, active) as lane:
+                at = point_at(row_axes, first + top + row) | {column: start + lane}
+                self.epilogue.finish(e, at, e.let(Load(SINGLE, sums, offset, lanes=self.lanes)))
 
     def _single_row(self, e: Emitter, panel: Dim, row: Dim) -> list[Variable]:
         totals = self._zeros(e, SINGLE)
@@ -121,8 +129,8 @@ class _Schedule:
     def _decoded_tiles(self, e: Emitter, sums: Buffer, panel: Dim, first: Dim, count: Dim) -> None:
         size, per_chunk = self.encoding.block, max(_CHUNK // self.encoding.block, 1)
         decoded = e.local(SINGLE, per_chunk * size * self.width)
-        heights = (12 if self.machine.registers >= 32 else 6, _UNROLL)
-        with e.loop(count + _UNROLL - 1) as row:
+        heights = (_HEIGHT, _SUMS_IN_FLIGHT // self.vectors)
+        with e.loop(count + heights[1] - 1) as row:
             self._store(e, sums, row, self._zeros(e, SINGLE))
         with e.loop(ceil_div(self.blocks, per_chunk)) as chunk:
             start = chunk * per_chunk
@@ -132,11 +140,17 @@ class _Schedule:
                 for k, weights in self._decoded(e, panel, start + block):
                     scaled = [w * scale for w, scale in zip(weights, scales, strict=True)]
                     self._store(e, decoded, block * size + k, scaled)
+            is_last = e.let(as_expr(start + blocks).eq(self.blocks))
             following = self.stream.offset((panel, start + blocks, 0, 0))
             for top, rows in _row_tiles(e, first, count, heights):
+                with e.when(is_last):
+                    self._prefetch_results(e, panel, rows)
                 partials = [self._zeros(e, SINGLE) for _ in rows]
                 with e.loop(blocks * (size // _UNROLL)) as step:
-                    e.prefetch(self.stream, following + (top * _CHUNK // 32 + step) * _LINE)
+                    e.prefetch(
+                        self.stream,
+                        following + (top // _HEIGHT * (_CHUNK // _UNROLL) + step) * _LINE,
+                    )
                     for k in (step * _UNROLL + n for n in range(_UNROLL)):
                         weights = self._load(e, decoded, k)
                         for row, row_partials in zip(rows, partials, strict=True):
@@ -147,9 +161,14 @@ class _Schedule:
                 for n, row_partials in enumerate(partials):
                     pairs = zip(self._load(e, sums, top + n), row_partials, strict=True)
                     self._store(e, sums, top + n, [total + partial for total, partial in pairs])
+                with e.when(is_last):
+                    self._finish(e, sums, panel, first, top, minimum(len(rows), count - top))
 
     def _integer_tiles(self, e: Emitter, sums: Buffer, panel: Dim, first: Dim, count: Dim) -> None:
-        for top, rows in _row_tiles(e, first, count, (6 if self.machine.registers >= 32 else 4, 1)):
+        for top, rows in _row_tiles(
+            e, first, count, (_HEIGHT if self.machine.registers >= 32 else 4, 1)
+        ):
+            self._prefetch_results(e, panel, rows)
             totals = [self._zeros(e, SINGLE) for _ in rows]
             panel_size = self.stream.offset((1, 0, 0, 0))
             with e.loop(self.blocks) as block:
@@ -158,6 +177,7 @@ class _Schedule:
                 self._integer_block(e, panel, block, rows, totals)
             for n, row_totals in enumerate(totals):
                 self._store(e, sums, top + n, row_totals)
+            self._finish(e, sums, panel, first, top, len(rows))
 
     def _integer_block(
         self, e: Emitter, panel: Dim, block: Dim, rows: list[Dim], totals: list[list[Variable]]
@@ -219,12 +239,12 @@ class _Schedule:
 
     def _scales(self, e: Emitter, panel: Dim, block: Dim) -> list[Expr]:
         if not self.encoding.has_levels:
-            return [as_expr(1, SINGLE)] * PANEL_VECTORS
+            return [as_expr(1, SINGLE)] * self.vectors
         return [word.bitcast(SINGLE) for word in self._slot(e, panel, block, self.encoding.words)]
 
     def _zero_points(self, e: Emitter, panel: Dim, block: Dim) -> Sequence[Expr | None]:
         if not self.encoding.has_zeros:
-            return [None] * PANEL_VECTORS
+            return [None] * self.vectors
         return [w.bitcast(SINGLE) for w in self._slot(e, panel, block, self.encoding.words + 1)]
 
     def _prefetch_block(self, e: Emitter, panel: Dim, block: Dim, ahead: Dim) -> None:
@@ -232,12 +252,20 @@ class _Schedule:
         for offset in range(0, self.encoding.slots * self.width, _LINE):
             e.prefetch(self.stream, start + offset)
 
+    def _prefetch_results(self, e: Emitter, panel: Dim, rows: Sequence[Dim]) -> None:
+        *row_axes, column = self.product.axes
+        for row in rows:
+            for start in range(0, self.width, _LINE):
+                self.epilogue.prefetch(
+                    e, point_at(row_axes, row) | {column: panel * self.width + start}
+                )
+
     def _zeros(self, e: Emitter, dtype: DType) -> list[Variable]:
-        return [e.variable(splat(as_expr(0, dtype), self.lanes)) for _ in range(PANEL_VECTORS)]
+        return [e.variable(splat(as_expr(0, dtype), self.lanes)) for _ in range(self.vectors)]
 
     def _load(self, e: Emitter, buffer: Buffer, row: Dim) -> list[Expr]:
         """Load a row of a buffer that is as wide as a panel."""
-        starts = (row * self.width + n * self.lanes for n in range(PANEL_VECTORS))
+        starts = (row * self.width + n * self.lanes for n in range(self.vectors))
         return [e.let(Load(buffer.dtype, buffer, start, lanes=self.lanes)) for start in starts]
 
     def _store(self, e: Emitter, buffer: Buffer, row: Dim, vectors: Sequence[Expr]) -> None:

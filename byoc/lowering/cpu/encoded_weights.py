@@ -41,7 +41,6 @@ from core_ir.ops.narrow import ACTIVATION_LEVELS, LEAST_STEP, unpacked_levels
 from core_ir.reference import evaluate_tensors
 from core_ir.types import Array, DType
 
-PANEL_VECTORS = 2
 WORD, SINGLE = DType.INT32, DType.FLOAT32
 _HALF_BLOCK = 16
 """The 16-bit floats of a block. They share nothing, so it only sets how far loops are unrolled."""
@@ -64,6 +63,8 @@ class Encoding:
     block: int = _HALF_BLOCK
     has_zeros: bool = False
     is_bfloat16: bool = False
+    meets_bytes: bool = False
+    """Whether its levels are multiplied as integers, with rows that are rounded to int8."""
 
     @property
     def has_levels(self) -> bool:
@@ -159,7 +160,7 @@ class WeightEncoder:
     """Defines the regions' products whose weights can be encoded, and the lookups in those."""
 
     def __init__(self, regions: Sequence[Function], machine: Machine) -> None:
-        self._machine, self._width = machine, PANEL_VECTORS * machine.lanes(SINGLE)
+        self._machine = machine
         self._streams: dict[object, _Stream | None] = {}
         self._rounded: dict[tuple[Tensor, int], tuple[Tensor, ...]] = {}
         gathered = (n.operands[0] for region in regions for n in region.nodes if n.op == "Gather")
@@ -199,11 +200,11 @@ class WeightEncoder:
     ) -> Tensor | None:
         if stream is None or x.type.size == 0 or not proves_at_most(x.shape[-1], _DEEPEST):
             return None
-        encoding, dot = stream.encoding, self._machine.byte_dot
+        encoding = stream.encoding
         rows: tuple[Tensor, ...] = (_in_blocks(x, encoding.block),)
         if rounds:
             rows = self._rounded.setdefault((x, encoding.block), _rounded(rows[0]))
-            if dot is None or (dot.length < 4 and encoding.bits == 8):
+            if not encoding.meets_bytes:
                 rows = (pointwise(lambda level, step: level.cast(SINGLE) * step, *rows[:2]),)
         return EncodedProduct.of((*x.shape[:-1], columns), (stream.weights, *rows), encoding)
 
@@ -229,7 +230,9 @@ class WeightEncoder:
         tensors = [levels, *filter(None, others)]
         sources = list(filter(None, map(weights_under, tensors)))
         bits, block = node.attrs["bits"], node.attrs["block_size"]
-        encoding = Encoding(bits, block, has_zeros=len(tensors) > 2)
+        dot = self._machine.byte_dot if node.attrs["rounds_activations"] else None
+        meets_bytes = dot is not None and (dot.length == 4 or bits < 8)
+        encoding = Encoding(bits, block, has_zeros=len(tensors) > 2, meets_bytes=meets_bytes)
         is_fit = encoding.block % encoding.per_word == 0 and encoding.block <= _LONGEST_BLOCK
         if not is_fit or len(sources) < len(tensors) or levels.type.size == 0:
             return None
@@ -245,7 +248,13 @@ class WeightEncoder:
 
     def _stream(self, source: Weights, encoding: Encoding, parts: list[Array]) -> _Stream:
         """Interleave words, each part [columns, blocks, slots], into panels."""
-        (columns, blocks, _), width, first = parts[0].shape, self._width, 0
+        # A tile of integers has two sums for each result, and so half the width.
+        vectors = 4 if self._machine.registers >= 32 and not encoding.meets_bytes else 2
+        (columns, blocks, _), width, first = (
+            parts[0].shape,
+            vectors * self._machine.lanes(SINGLE),
+            0,
+        )
         whole, rest = divmod(columns, width)
         data = np.zeros((whole + (rest > 0), blocks, encoding.slots, width), np.int32)
         for part in parts:

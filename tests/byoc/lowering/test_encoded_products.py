@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import byoc
-from core_ir.dim import symbol
+from byoc.lowering.cpu.encoded_gemm import _row_tiles
+from core_ir.dim import bounds, symbol
 from core_ir.graph import Constant
+from core_ir.loops.builder import LoopBuilder
 from support.host import BASELINE, Graph, on_every_integer_level, on_every_level
 
 ROWS = [(0,), (1,), (2,), (3,), (17,), (203,)]
@@ -150,3 +152,9 @@ def test_an_embedding_that_differs_in_one_element_is_not_tied():
     g.feeds[ids.name][0], head[-1, -1] = 1023, 64
     x = g.add("Gather", table, ids)
     assert is_encoded(g.check(x, g.add("MatMul", x, Constant.of("head", head))))
+
+
+@pytest.mark.parametrize("count", [1, 5, 7, 15])
+def test_no_tile_reads_a_row_after_the_last(count):
+    rows = [row for _, tile in _row_tiles(LoopBuilder(), 0, count, (6, 4)) for row in tile]
+    assert max(bounds(row)[1] for row in rows) == count - 1
