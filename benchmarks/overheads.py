@@ -1,4 +1,5 @@
-"""What a loaded model costs besides its arithmetic: a call, standing idle, and too many threads."""
+"""What a loaded model costs besides its arithmetic: a call, a loop's trip, an append to a state,
+standing idle, and too many threads."""
 
 import os
 import statistics
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -22,6 +24,13 @@ ONE_OP = """
 main (float[8] x) => (float[8] y) { y = Relu(x) }
 """
 CROWDED_MODELS = ("mobilenetv2", "minilm")
+LOOP = """<ir_version: 9, opset_import: ["": 20]>
+loop (int64 trips, float[8] x) => (float[8] y) {
+    y = Loop (trips, , x) <body = trip (int64 i, bool go, float[8] a) => (bool on, float[8] b) {
+        on = Identity(go)  b = Neg(a) }> }"""
+APPEND = """<ir_version: 9, opset_import: ["": 20]>
+append (float[n, 256] past, float[1, 256] row) => (float[1, 256] y, float[m, 256] present) {
+    present = Concat <axis = 0> (past, row)  y = Neg(row) }"""
 
 
 def call_microseconds(run, feeds):
@@ -43,6 +52,24 @@ def report_call_overhead():
         with byoc.load(byoc.partition_and_build(path)) as model:
             ours = call_microseconds(model.run, feeds)
     print(f"A call of one op: {ours:.1f} µs, and {theirs:.1f} µs in onnxruntime")
+
+
+def report_loop_trip():
+    trips, model = 100_000, onnx.parser.parse_model(LOOP)
+    feeds = {"trips": np.array(trips), "x": np.ones(8, "f4")}
+    with byoc.load(byoc.partition_and_build(model)) as loaded:
+        seconds = min(time_calls(lambda: loaded.run(feeds), 9))
+    print(f"A trip of a loop of one op: {seconds / trips * 1e6:.2f} µs")
+
+
+def report_append():
+    artifact = byoc.partition_and_build(onnx.parser.parse_model(APPEND), state={"past": "present"})
+    feeds = {"row": np.ones((1, 256), "f4")}
+    with byoc.load(artifact) as model:
+        for rows in (0, 50_000):
+            state = model.new_state({"past": np.ones((rows, 256), "f4")})
+            seconds = statistics.median(time_calls(partial(model.run, feeds, state=state), 200))
+            print(f"An append to a state of {rows * 1024 / 1e6:.0f} MB: {seconds * 1e6:.1f} µs")
 
 
 def report_idle_cpu(artifact, feeds):
@@ -72,6 +99,8 @@ def report_oversubscription(artifact, feeds):
 
 def main():
     report_call_overhead()
+    report_loop_trip()
+    report_append()
     for name in CROWDED_MODELS:
         path, feeds = zoo.exported(name)
         artifact = byoc.partition_and_build(path, shapes=harness.shapes_of(feeds))
