@@ -1,10 +1,10 @@
 """Analyses of the loop IR, dead code elimination, and what every renderer decides alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from core_ir.dim import Dim, Operation, Symbol, bounds, symbols, terms
-from core_ir.expr import Expr, IndexValue, walk
+from core_ir.dim import Dim, Operation, Symbol, bounds, maximum, minimum, symbols, terms
+from core_ir.expr import Apply, Expr, IndexValue, Literal, walk
 from core_ir.loops import ir
 from core_ir.traversal import post_order
 
@@ -134,14 +134,38 @@ def parallel_loop(kernel: ir.Kernel) -> ir.For | None:
 
 def statements_run(block: ir.Block) -> Dim | None:
     """At most how many statements a block runs, by the model's sizes. None if nothing bounds it."""
-    total: Dim = 0
-    for statement in block:
-        inner = statements_run(statement.body) if isinstance(statement, ir.For | ir.If) else 1
-        if inner is None or isinstance(statement, ir.While | ir.CopyBytes):
-            return None
-        trips = statement.extent if isinstance(statement, ir.For) else 1
-        total += inner * (bounds(trips)[1] if any(s.extent for s in symbols(trips)) else trips)
+    definitions = {s.variable: s.value for s in statements(block) if isinstance(s, ir.Define)}
+
+    def times(statement: ir.For | ir.If) -> Dim:
+        if isinstance(statement, ir.For):
+            return bounds(statement.extent)[1] if _has_index(statement.extent) else statement.extent
+        holds = _indicator(statement.condition, definitions)
+        return 1 if holds is None else holds
+
+    def count(block: ir.Block) -> Dim:
+        return sum(times(s) * count(s.body) if isinstance(s, ir.For | ir.If) else 1 for s in block)
+
+    if any(isinstance(statement, ir.While | ir.CopyBytes) for statement in statements(block)):
+        return None
+    total = count(block)
     return total if all(abs(coefficient) < _VERY_MANY for _, coefficient in terms(total)) else None
+
+
+def _indicator(condition: Expr, definitions: Mapping[ir.Variable, Expr]) -> Dim | None:
+    """A size that is 1 where a condition holds and else 0, if that only bounds a model's size."""
+    match condition:
+        case ir.Variable(is_mutable=False) if condition in definitions:
+            return _indicator(definitions[condition], definitions)
+        case Apply(function="not", arguments=(opposite,)):
+            holds = _indicator(opposite, definitions)
+            return None if holds is None else 1 - holds
+        case Apply(_, "le", (IndexValue(dim=size), Literal(value=most))) if not _has_index(size):
+            return minimum(maximum(int(most) + 1 - size, 0), 1)
+    return None
+
+
+def _has_index(dim: Dim) -> bool:
+    return any(symbol.extent is not None for symbol in symbols(dim))
 
 
 def is_unsigned_division(division: Operation) -> bool:
