@@ -71,10 +71,8 @@ def _emit_many(
         first = number * _VECTORS * lanes
         count = minimum(_VECTORS * lanes, queries - first)
         for vectors in range(1, _VECTORS + 1):
-            if not (
-                proves_at_most(count, (vectors - 1) * lanes)
-                or proves_at_most(vectors * lanes + 1, count)
-            ):
+            is_more = proves_at_most(vectors * lanes + 1, count)
+            if not (is_more or proves_at_most(count, (vectors - 1) * lanes)):
                 with e.when(as_expr(ceil_div(count, lanes)).eq(vectors)):
                     _Strip(e, machine, attention, outer, first, count, vectors).emit(epilogue)
 
@@ -99,7 +97,7 @@ class _Strip:
         self.lanes, self.vectors = machine.lanes(SINGLE), range(vectors)
         self.height = 8 if machine.registers >= 32 else 6
         self.queries, self.scores, self.sums = (
-            e.local(SINGLE, ceil_div(rows, self.lanes) * self.lanes * vectors * self.lanes)  # type: ignore[arg-type]
+            e.local(SINGLE, (rows + -rows % self.lanes) * vectors * self.lanes)
             for rows in (attention.depth, _KEYS, attention.width)
         )
 
@@ -141,17 +139,8 @@ class _Strip:
             start = step * self.lanes
             with e.lanes(self.lanes, self._active(depth, start)) as lane:
                 rows = (minimum(number * self.lanes + n, self.count - 1) for n in range(self.lanes))
-                square = [
-                    e.let(
-                        splat(
-                            self.attention.query(
-                                e, self.batch, self.head, self.first + row, start + lane
-                            ),
-                            self.lanes,
-                        )
-                    )
-                    for row in rows
-                ]
+                at = ((self.batch, self.head, self.first + row, start + lane) for row in rows)
+                square = [e.let(splat(self.attention.query(e, *i), self.lanes)) for i in at]
             for n, column in enumerate(transposed_square(e, square)):
                 e.emit(Store(self.queries, self._offset(start + n, number), column))
 
@@ -176,11 +165,8 @@ class _Strip:
     def _masked(self, score: Expr, place: Dim, key: Dim, number: int) -> Expr:
         e, attention, start = self.e, self.attention, number * self.lanes
         if attention.mask:
-            active = (
-                minimum(self.lanes, self.count - start)
-                if number == self.vectors[-1]
-                else self.lanes
-            )
+            is_last = number == self.vectors[-1]
+            active = minimum(self.lanes, self.count - start) if is_last else self.lanes
             with e.lanes(self.lanes, active) as lane:
                 score += attention.bias(e, self.batch, self.head, self.first + start + lane, key)
         if not attention.is_causal:
@@ -199,20 +185,14 @@ class _Strip:
             elements = (self.attention.value(e, *at, row + n) for n in range(height))
             self._outer_product(elements, self._load(self.scores, key), sums)
         for n, partials in enumerate(sums):
-            self._store(
-                self.sums,
-                row + n,
-                list(map(multiply_add, self._load(self.sums, row + n), factors, partials)),
-            )
+            earlier = self._load(self.sums, row + n)
+            self._store(self.sums, row + n, list(map(multiply_add, earlier, factors, partials)))
 
     def _finish(self, epilogue: Epilogue, totals: Sequence[Expr]) -> None:
         e, attention, width = self.e, self.attention, self.attention.width
         with e.loop(width) as row:
-            results = [
-                attention.normalised(s, t)
-                for s, t in zip(self._load(self.sums, row), totals, strict=True)
-            ]
-            self._store(self.sums, row, results)
+            sums = self._load(self.sums, row)
+            self._store(self.sums, row, list(map(attention.normalised, sums, totals)))
         square = e.local(SINGLE, self.lanes**2)
         with e.loop(len(self.vectors)) as number, e.loop(ceil_div(width, self.lanes)) as step:
             start, top = step * self.lanes, number * self.lanes

@@ -23,7 +23,7 @@ from byoc.lowering.emit.nests import vector_loop
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout, row_major
 from core_ir.compute import Placeholder, Tensor
-from core_ir.dim import Dim, ceil_div, maximum, minimum, product
+from core_ir.dim import Dim, ceil_div, evaluate, maximum, minimum, product
 from core_ir.expr import Expr, apply, as_expr, multiply_add, select
 from core_ir.loops.builder import splat
 from core_ir.loops.ir import Buffer, Load, Store, Variable
@@ -153,7 +153,7 @@ class _Chunk:
 
     def _prefetch(self, cache: Tensor, key: Dim) -> None:
         line = CACHE_LINE_BYTES // cache.dtype.itemsize
-        for start in range(0, cache.shape[3], line):  # type: ignore[arg-type]
+        for start in range(0, evaluate(cache.shape[3], {}), line):
             self.e.prefetch(*self.e.storage.locate(cache, (self.batch, self.group, key, start)))
 
     def _place(self, member: Dim, position: Dim) -> Shape:

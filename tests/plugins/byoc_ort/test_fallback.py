@@ -62,7 +62,7 @@ def test_declared_sizes_are_believed_if_a_trial_gives_them(declared, executor):
 
 def test_a_result_of_unknown_sizes_is_computed_once():
     text = """(float[n] x, int64[1] axes) => (float[?, ?] y) {
-        r = com.microsoft.Trilu(x) y = Unsqueeze(r, axes) }"""
+        r = ai.onnx.ml.Binarizer(x) y = Unsqueeze(r, axes) }"""
     artifact = check(parse_onnx(text, domains=DOMAINS), {"x": floats(4), "axes": [1]})
     (module,) = (module for module in artifact.modules if module.runtime == "ort")
     assert module.data.count(b'"\tUnsqueeze') == 1
