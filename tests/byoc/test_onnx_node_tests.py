@@ -25,7 +25,7 @@ REFUSED = {
 MISMATCHED = {
     "bernoulli|training_dropout(?!_zero)": "it expects NumPy's random numbers",
     "dft_inverse(_opset19)?$": "it expects float32's rounding errors where the result is 0",
-    "logsoftmax_small_log_probability(?!_float16).*expanded": "its graph takes log(1 + a tiny x)",
+    "logsoftmax_small_log_probability_float(32|64).*expanded(_ver18)?$": "it takes log(1 + tiny)",
     "geglu(_approximate_none|_float16)?(_expanded)?$": "1 + erf(x) cancels where x is far below 0",
 }
 
