@@ -226,6 +226,11 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return a if proves_at_most(b, a) else _from_atom(Operation("max", *sorted((a, b), key=str)))
 
 
+def one_if_at_most(a: Dim, b: Dim) -> Dim:
+    """1 where `a <= b`, and else 0: a size by which a run can switch a loop off."""
+    return minimum(maximum(b + 1 - a, 0), 1)
+
+
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     """Replace symbols, all at once, and simplify."""
     if isinstance(dim, int) or not any(s in values for s in dim.symbols):

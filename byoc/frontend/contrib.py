@@ -14,7 +14,7 @@ import numpy as np
 
 from byoc.frontend.qlinear import QLINEAR_OPS
 from core_ir.builder import Builder
-from core_ir.dim import Dim, ceil_div, maximum, minimum
+from core_ir.dim import Dim, ceil_div, maximum, one_if_at_most
 from core_ir.errors import ModelError, UnsupportedError
 from core_ir.graph import Constant, Value
 from core_ir.ops._checks import require, require_length
@@ -283,7 +283,7 @@ def _unpadded(b: Builder, mask: Value, scores: Shape) -> Value:
         (count,), key, spans = mask.shape, counting(b, keys), converted(b, mask, DType.INT64)
         if count == batch:
             return b.add("Less", key, reshaped(b, spans, (batch, 1, 1, 1)))
-        parts = 1 + minimum(maximum(count - batch, 0), 1)
+        parts = 1 + one_if_at_most(batch + 1, count)
         if count == parts * batch or not isinstance(count - batch, int):
             spans = b.add("Pad", reshaped(b, spans, (parts, batch)), pads=(0, 0, 2 - parts, 0))
             ends, starts = (

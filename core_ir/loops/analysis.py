@@ -3,7 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from core_ir.dim import Dim, Operation, Symbol, bounds, maximum, minimum, symbols, terms
+from core_ir.dim import (
+    Dim,
+    Operation,
+    Symbol,
+    bounds,
+    one_if_at_most,
+    symbols,
+    terms,
+)
 from core_ir.expr import Apply, Expr, IndexValue, Literal, walk
 from core_ir.loops import ir
 from core_ir.traversal import post_order
@@ -160,7 +168,7 @@ def _indicator(condition: Expr, definitions: Mapping[ir.Variable, Expr]) -> Dim 
             holds = _indicator(opposite, definitions)
             return None if holds is None else 1 - holds
         case Apply(_, "le", (IndexValue(dim=size), Literal(value=most))) if not _has_index(size):
-            return minimum(maximum(int(most) + 1 - size, 0), 1)
+            return one_if_at_most(size, int(most))
     return None
 
 

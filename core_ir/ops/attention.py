@@ -57,9 +57,7 @@ def attention(
     heads or a causal flag it is GroupQueryAttention. With a soft cap, or where the scores are an
     output, it is read as its parts.
     """
-    require_kind("f", q, k, v, mask)
-    for operand in filter(None, (q, k, v, mask)):
-        require(operand.rank == 4, f"expected operands with four axes, not {operand.type}")
+    _require_four_axes_of_floats(q, k, v, mask)
     for operand in (k, v):
         same(operand.shape[0], q.shape[0], "the batch sizes")
         same(operand.shape[1], q.shape[1], "the numbers of heads")
@@ -90,9 +88,7 @@ def group_query_attention(
     serves a run of consecutive ones. `lengths`, an int64 vector, tells how many of each batch's
     keys are in use, and is all by default. Query `i` has the place `max(length - queries, 0) + i`.
     If it `is_causal` it sees no key after that, and with a `window` only so many up to there."""
-    require_kind("f", q, k, v, mask)
-    for operand in filter(None, (q, k, v, mask)):
-        require(operand.rank == 4, f"expected operands with four axes, not {operand.type}")
+    _require_four_axes_of_floats(q, k, v, mask)
     require(window == 0 or (window > 0 and is_causal), "a window must be positive, and causal")
     batch, _, queries, _ = q.shape
     keys, visible = k.shape[2], []
@@ -130,6 +126,12 @@ def cache_update(
     pads = replaced((0,) * 2 * cache.rank, cache.rank + axis, length - cache.shape[axis])
     longer = builder.add("Pad", cache, pads=pads)
     return builder.add("TensorScatter", longer, rows, starts, axis=axis)
+
+
+def _require_four_axes_of_floats(q: Value, k: Value, v: Value, mask: Value | None) -> None:
+    require_kind("f", q, k, v, mask)
+    for operand in filter(None, (q, k, v, mask)):
+        require(operand.rank == 4, f"expected operands with four axes, not {operand.type}")
 
 
 def _scaled_scores(builder: Builder, q: Value, k: Value, scale: float) -> Value:

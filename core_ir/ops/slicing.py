@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from core_ir.compute import Tensor, compute
-from core_ir.dim import Dim, Symbolic, ceil_div, maximum, minimum, proves_at_most
+from core_ir.dim import Dim, Symbolic, ceil_div, maximum, minimum, one_if_at_most, proves_at_most
 from core_ir.errors import UnsupportedError
 from core_ir.expr import Expr, Scalar
 from core_ir.graph import Attrs, Node, Value
@@ -77,7 +77,7 @@ def _clamped(start: Dim, end: Dim, step: Dim, size: Dim) -> tuple[Dim, Dim, int]
         raise UnsupportedError(f"its step is {step}")
 
     def from_front(index: Dim, least: int, most: Dim) -> Dim:
-        is_negative = minimum(maximum(-index, 0), 1)
+        is_negative = one_if_at_most(index, -1)
         return minimum(maximum(index + is_negative * size, least), most)
 
     if step > 0 and isinstance(size, Symbolic) and (span := _span(start, end, size)) is not None:

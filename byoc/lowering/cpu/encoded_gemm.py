@@ -23,7 +23,7 @@ from byoc.lowering.cpu.accumulations import Epilogue, dense_operand
 from byoc.lowering.cpu.encoded_weights import SINGLE, WORD, EncodedProduct
 from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
 from byoc.lowering.emit.emitter import Emitter
-from byoc.lowering.emit.nests import is_worth_threads
+from byoc.lowering.emit.nests import is_worth_threads, largest_divisor
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout
 from core_ir.dim import Dim, bounds, ceil_div, evaluate, minimum, proves_at_most
@@ -110,10 +110,10 @@ class _Schedule:
                 self.epilogue.finish(e, at, e.let(Load(SINGLE, sums, offset, lanes=self.lanes)))
 
     def _single_row(self, e: Emitter, panel: Dim, row: Dim) -> list[Variable]:
-        totals = self._zeros(e, SINGLE)
+        totals = self._zeros(e)
         with e.loop(self.blocks) as block:
             self._prefetch_block(e, panel, block, _PREFETCH_BYTES // WORD.itemsize)
-            partials = self._zeros(e, SINGLE)
+            partials = self._zeros(e)
             for k, weights in self._decoded(e, panel, block):
                 element = e.let(
                     splat(e.load(self.rows, self.rows.offset((row, block, k))), self.lanes)
@@ -131,7 +131,7 @@ class _Schedule:
         decoded = e.local(SINGLE, per_chunk * size * self.width)
         heights = (_HEIGHT, _SUMS_IN_FLIGHT // self.vectors)
         with e.loop(count + heights[1] - 1) as row:
-            self._store(e, sums, row, self._zeros(e, SINGLE))
+            self._store(e, sums, row, self._zeros(e))
         with e.loop(ceil_div(self.blocks, per_chunk)) as chunk:
             start = chunk * per_chunk
             blocks = minimum(per_chunk, self.blocks - start)
@@ -145,7 +145,7 @@ class _Schedule:
             for top, rows in _row_tiles(e, first, count, heights):
                 with e.when(is_last):
                     self._prefetch_results(e, panel, rows)
-                partials = [self._zeros(e, SINGLE) for _ in rows]
+                partials = [self._zeros(e) for _ in rows]
                 with e.loop(blocks * (size // _UNROLL)) as step:
                     e.prefetch(
                         self.stream,
@@ -169,7 +169,7 @@ class _Schedule:
             e, first, count, (_HEIGHT if self.machine.registers >= 32 else 4, 1)
         ):
             self._prefetch_results(e, panel, rows)
-            totals = [self._zeros(e, SINGLE) for _ in rows]
+            totals = [self._zeros(e) for _ in rows]
             panel_size = self.stream.offset((1, 0, 0, 0))
             with e.loop(self.blocks) as block:
                 ahead = panel_size if rows[1:] else _PREFETCH_BYTES // WORD.itemsize
@@ -228,8 +228,8 @@ class _Schedule:
 
     def _words(self, e: Emitter) -> Iterator[Dim]:
         """Visit each word of a block, in a loop whose body has at most 32 weights of a column."""
-        words, most = self.encoding.words, 32 // self.encoding.per_word
-        unroll = next(n for n in range(most, 0, -1) if words % n == 0)
+        words = self.encoding.words
+        unroll = largest_divisor(words, 32 // self.encoding.per_word)
         with e.loop(words // unroll) as step:
             yield from (step * unroll + n for n in range(unroll))
 
@@ -260,8 +260,8 @@ class _Schedule:
                     e, point_at(row_axes, row) | {column: panel * self.width + start}
                 )
 
-    def _zeros(self, e: Emitter, dtype: DType) -> list[Variable]:
-        return [e.variable(splat(as_expr(0, dtype), self.lanes)) for _ in range(self.vectors)]
+    def _zeros(self, e: Emitter) -> list[Variable]:
+        return [e.variable(splat(as_expr(0, SINGLE), self.lanes)) for _ in range(self.vectors)]
 
     def _load(self, e: Emitter, buffer: Buffer, row: Dim) -> list[Expr]:
         """Load a row of a buffer that is as wide as a panel."""

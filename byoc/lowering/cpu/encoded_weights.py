@@ -250,11 +250,8 @@ class WeightEncoder:
         """Interleave words, each part [columns, blocks, slots], into panels."""
         # A tile of integers has two sums for each result, and so half the width.
         vectors = 4 if self._machine.registers >= 32 and not encoding.meets_bytes else 2
-        (columns, blocks, _), width, first = (
-            parts[0].shape,
-            vectors * self._machine.lanes(SINGLE),
-            0,
-        )
+        width, first = vectors * self._machine.lanes(SINGLE), 0
+        columns, blocks, _ = parts[0].shape
         whole, rest = divmod(columns, width)
         data = np.zeros((whole + (rest > 0), blocks, encoding.slots, width), np.int32)
         for part in parts:

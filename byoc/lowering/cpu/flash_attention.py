@@ -27,7 +27,7 @@ from byoc.lowering.cpu.transposes import transposed_square
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.region import KernelList
 from core_ir.compute import pointwise
-from core_ir.dim import Dim, ceil_div, maximum, minimum, product, proves_at_most
+from core_ir.dim import Dim, ceil_div, minimum, one_if_at_most, product, proves_at_most
 from core_ir.expr import Expr, apply, as_expr, multiply_add, select
 from core_ir.loops.builder import splat, vector
 from core_ir.loops.ir import Buffer, Load, Store, Variable
@@ -47,7 +47,7 @@ def lower_online_attention(
     """Add the kernels for few queries, for many, or both, of which a run then takes one kind."""
     epilogue = Epilogue(kernels, group, attention, attention.axes[3])
     queries = attention.shape[2]
-    is_few = minimum(maximum(_FEW_QUERIES + 1 - queries, 0), 1)
+    is_few = one_if_at_most(queries, _FEW_QUERIES)
     if is_few != 0:
         lower_few_queries(kernels, attention, minimum(queries, _FEW_QUERIES) * is_few, epilogue)
     if is_few != 1:

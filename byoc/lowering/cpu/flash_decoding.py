@@ -19,7 +19,7 @@ from byoc.lowering.cpu.accumulations import Epilogue
 from byoc.lowering.cpu.attention_operands import LOWEST, SINGLE, OnlineAttention, greater
 from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
 from byoc.lowering.emit.emitter import Emitter
-from byoc.lowering.emit.nests import vector_loop
+from byoc.lowering.emit.nests import largest_divisor, vector_loop
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import BufferLayout, row_major
 from core_ir.compute import Placeholder, Tensor
@@ -44,16 +44,12 @@ def lower_few_queries(
     shape = (batch, queries, heads, ceil_div(attention.keys, _CHUNK), width + 2)
     partials = Placeholder(TensorType(SINGLE, shape))
     layout = kernels.storage.place(partials, row_major(partials))
-    members = _largest_divisor(attention.members, _MOST_MEMBERS)
+    members = largest_divisor(attention.members, _MOST_MEMBERS)
     grid = (batch, queries, heads // members, shape[3])
     with kernels.kernel(layout) as e, e.loop(product(grid), is_parallel=True) as task:
         _Chunk(e, kernels.machine, attention, layout, members, unflatten(task, grid)).emit()
     with kernels.kernel(epilogue.output) as e, e.loop(product(shape[:3]), is_parallel=True) as task:
         _merge(e, kernels.machine, attention, layout, unflatten(task, shape[:3]), epilogue)
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return next(n for n in range(max(most, 1), 0, -1) if number % n == 0)
 
 
 class _Chunk:
@@ -134,7 +130,7 @@ class _Chunk:
     def _mix(self, start: int, end: int) -> None:
         """Store these elements of the weighted sums of values, for a few heads at a time."""
         e, spans = self.e, {n: min(self.lanes, end - n) for n in range(start, end, self.lanes)}
-        together = _largest_divisor(self.members, (self.registers - 2) // len(spans) - 1)
+        together = largest_divisor(self.members, (self.registers - 2) // len(spans) - 1)
         with e.loop(self.members // together) as run:
             members = [run * together + n for n in range(together)]
             sums = {(m, n): self._filled(0) for m in members for n in spans}

@@ -330,10 +330,8 @@ class ProductSchedule:
         """Prefetch the next panel of weights. Each tile of a block fetches a share of it."""
         if not self.panels_are_cold:
             return
-        per_block, line = (
-            self.tiling.tiles_per_block,
-            CACHE_LINE_BYTES // self.panels.type.dtype.itemsize,
-        )
+        per_block = self.tiling.tiles_per_block
+        line = CACHE_LINE_BYTES // self.panels.type.dtype.itemsize
         start = self.panels.offset((*place.batch, place.panel + 1, 0, 0))
 
         def prefetch_share(sharers: int) -> None:

@@ -27,7 +27,15 @@ from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.region import KernelList
 from byoc.lowering.emit.storage import row_major, through_view
 from core_ir.compute import Computed, compute
-from core_ir.dim import Dim, Symbol, maximum, minimum, proves_at_most, stride, symbols
+from core_ir.dim import (
+    Dim,
+    Symbol,
+    minimum,
+    one_if_at_most,
+    proves_at_most,
+    stride,
+    symbols,
+)
 from core_ir.expr import Expr, as_expr
 from core_ir.shapes import extents, point_at, size_of
 from core_ir.types import Shape
@@ -83,7 +91,7 @@ def lower_vector_product(
     parts = as_product(source)
     assert parts is not None
     epilogue = Epilogue(kernels, group, source.tensor, parts.column)
-    is_few = minimum(maximum(FEW_ROWS + 1 - rows, 0), 1)
+    is_few = one_if_at_most(rows, FEW_ROWS)
     _lower_few(kernels, replace(product, matrix=matrix), minimum(rows, FEW_ROWS) * is_few, epilogue)
     with kernels.only_if(as_expr(rows) > FEW_ROWS):
         if matrix is not product.matrix:

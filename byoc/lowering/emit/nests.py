@@ -40,6 +40,11 @@ def is_worth_threads(elements: Dim) -> bool:
     return bounds(elements)[1] >= PARALLEL_ELEMENTS
 
 
+def largest_divisor(number: int, most: int) -> int:
+    """The largest factor by which a loop can be split or unrolled with nothing left over."""
+    return next(n for n in range(max(most, 1), 0, -1) if number % n == 0)
+
+
 def scalar_nest(e: Emitter, shape: Shape, *, is_parallel: bool = False) -> Iterator[Shape]:
     """Visit every index. Threads share the fewest outer axes that give them enough to do."""
     shared = 0
