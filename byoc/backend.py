@@ -172,12 +172,17 @@ class Backend(ABC):
         some opaque nodes, by a trial run if there are `feeds`. None if it cannot run them."""
         return None
 
+    def launcher(self) -> Kernel | None:
+        """Provisional: a raw kernel of the loop IR that launches its modules on their device.
+        The host compiles it, so that a runtime has native code which no C compiler built."""
+        return None
+
     def host_modules(self) -> Sequence[RuntimeModule]:
         """What `host_runtime` must be given at load, even if the host takes no region."""
         return ()
 
     def compile_program(self, function: Kernel) -> RuntimeModule:
-        """Compile the function that the `aot` executor runs, as a module of one symbol."""
+        """Compile the machine that runs Programs, or a launcher, as a module of one symbol."""
         raise UnsupportedError(f"the host {self.name!r} cannot compile for the aot executor")
 
     @abstractmethod

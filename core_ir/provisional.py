@@ -1,11 +1,11 @@
 """What plugins may use of this package, though it may change in any release.
 
-That is building, evaluating and rewiring graphs, and the analyses of the loop IR.
+That is building, evaluating and rewiring graphs, and writing and analysing the loop IR.
 """
 
 from core_ir.builder import Builder
 from core_ir.evaluate import evaluate_op
-from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar
+from core_ir.expr import Apply, Expr, IndexValue, Literal, Scalar, as_expr
 from core_ir.loops.analysis import (
     Messages,
     dims_in,
@@ -15,7 +15,7 @@ from core_ir.loops.analysis import (
     statements_run,
     written_in,
 )
-from core_ir.loops.builder import BFLOAT16_DOT, BYTE_DOTS, SMALL_BYTE_DOT
+from core_ir.loops.builder import BFLOAT16_DOT, BYTE_DOTS, SMALL_BYTE_DOT, LoopBuilder
 from core_ir.loops.elementary import expanded, needs_libm
 from core_ir.rewrite import origins_of, rewired, without_dead_nodes
 from core_ir.traversal import post_order
@@ -29,8 +29,10 @@ __all__ = [
     "Expr",
     "IndexValue",
     "Literal",
+    "LoopBuilder",
     "Messages",
     "Scalar",
+    "as_expr",
     "dims_in",
     "evaluate_op",
     "expanded",

@@ -386,8 +386,9 @@ def _device_uses(node: Node, callees: Mapping[str, Function]) -> list[_DeviceUse
         on_host = [*conditions(node), *(value for pair in stacks(node) for value in pair)]
         return [(v, HOST) for v in on_host] + [(old, new.device) for old, new in crossings(node)]
     if node.op == UPDATE:
-        state, *others = node.operands
-        return [(v, HOST) for v in others] + [(v, state.device) for v in node.outputs]
+        state, starts = node.operands[0], node.operands[2:3]
+        on_host = [*starts, *(v for v in node.operands if v.device != state.device)]
+        return [(v, HOST) for v in on_host] + [(v, state.device) for v in node.outputs]
     ours = (*node.operands, *node.outputs)
     if node.op == CALL:
         callee = callees[node.attrs["callee"]]

@@ -13,7 +13,7 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -56,6 +56,15 @@ def pointer_to(memory: Memory) -> int:
     return memory.address if isinstance(memory, DeviceTensor) else address_of(memory)
 
 
+class Rows(NamedTuple):
+    """What a copy within a device moves: rows of bytes, which start a pitch apart on each side."""
+
+    nbytes: int
+    number: int = 1
+    target_pitch: int = 0
+    source_pitch: int = 0
+
+
 class Device(ABC):
     """A device's driver. Each loaded model has its own, and uses it from one thread at a time.
 
@@ -91,6 +100,15 @@ class Device(ABC):
     @abstractmethod
     def download(self, target: Array, address: int) -> None:
         """Copy into a dense array, which is not read before the next `synchronise`."""
+
+    def copy(self, target: int, source: int, rows: Rows) -> None:
+        """Provisional: copy within the device. If a class has this, state never leaves there."""
+        raise RunError("it cannot copy within its own memory")
+
+    def adopt(self, tensor: object, is_written: bool) -> DeviceTensor | None:
+        """Provisional: view another library's dense tensor, or give None if it is not in this kind
+        of memory. What is asked from now on follows that library's work. It needs `copy`."""
+        return None
 
     def poison(self, address: int, nbytes: int) -> None:
         """Fill memory with the byte 0xFF, for the debug executor."""

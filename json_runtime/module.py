@@ -63,6 +63,8 @@ class RuntimeModule:
     """Where its kernels run. Link fills it in."""
     c_source: CSource | None = field(default=None, repr=False, compare=False)
     """For `export_c`. It is not saved."""
+    launcher: str = ""
+    """The symbol of its backend's `launcher`, as the host compiled it. Link fills it in."""
 
 
 class Runtime(ABC):
@@ -72,6 +74,8 @@ class Runtime(ABC):
     """Whether its kernels may run on several threads at once. If not, they run under a lock."""
     device: Device | None = None
     """Where its modules run, unless that is the host. It is set before the first `load`."""
+    launcher: NativeKernel | None = None
+    """Provisional: the launcher of the module that it is about to load, if that has one."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

@@ -3,6 +3,7 @@
 That is raw memory, the memory planner, sizes, thread pools and shared libraries.
 """
 
+from json_runtime.device import Rows
 from json_runtime.format.records import Record, to_size
 from json_runtime.format.sizes import SizeResolver, symbols_in
 from json_runtime.memory.planner import Block, lifetimes, plan_memory
@@ -16,6 +17,7 @@ __all__ = [
     "POISON",
     "Block",
     "Record",
+    "Rows",
     "SharedLibrary",
     "SizeResolver",
     "WorkerThreads",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from byoc.backend import Backend
-from byoc.building.generation import CodegenError, by_target, compile_program, generate
+from byoc.building.generation import CodegenError, by_target, compile_on_host, generate
 from byoc.building.recovery import Culprit, exclusions_of, failures_of, find_culprits
 from byoc.building.strategy import Strategy, require_everything
 from byoc.building.warnings import floats_between_integers, warnings_of
@@ -162,8 +162,15 @@ class Build:
         with blaming(host.name, "preparing its runtime"):
             modules = list(host.backend.host_modules())
         runtime = self.target_set.host_runtime
-        compile_ = partial(compile_program, host.backend, self.pass_manager)
         # Only aot insists on it. Under the other executors, such a host's Program is interpreted.
         cannot = type(host.backend).compile_program is Backend.compile_program
-        compiler = None if cannot and self.executor != "aot" else compile_
-        return link(partitioned, generated, runtime, self.executor, modules, compiler)
+        if cannot and self.executor != "aot":
+            return link(partitioned, generated, runtime, self.executor, modules)
+        compile_ = partial(compile_on_host, host.backend, self.pass_manager)
+        launchers = {
+            name: compile_(f"{name}_launcher", kernel)
+            for name in generated
+            if (kernel := self.target_set.backends[name].launcher())
+        }
+        machine = partial(compile_, "program")
+        return link(partitioned, generated, runtime, self.executor, modules, machine, launchers)

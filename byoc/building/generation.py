@@ -63,11 +63,14 @@ def checked_codegen(backend: Backend, module: IRModule) -> Generated:
     return generated
 
 
-def compile_program(host: Backend, pass_manager: PassManager, function: Kernel) -> RuntimeModule:
-    with blaming(host.name, "compiling the program"):
-        module = host.compile_program(function)
+def compile_on_host(
+    host: Backend, pass_manager: PassManager, name: str, kernel: Kernel
+) -> RuntimeModule:
+    """Have the host compile a kernel that is in no region, and dump its source under a name."""
+    with blaming(host.name, f"compiling the {name}"):
+        module = host.compile_program(kernel)
     for suffix, text in module.sources.items():
-        pass_manager.dump(f"{host.name}/program.{suffix.lstrip('.')}", partial(str, text))
+        pass_manager.dump(f"{host.name}/{name}.{suffix.lstrip('.')}", partial(str, text))
     return module
 
 

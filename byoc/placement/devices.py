@@ -27,6 +27,7 @@ from core_ir.rewrite import rewired, with_functions
 from core_ir.symbolic import MAX_ELEMENTS
 from core_ir.traversal import post_order
 from core_ir.types import HOST
+from json_runtime.plugin.devices import can_copy
 
 
 def plan_devices(module: IRModule, devices: Mapping[str, str]) -> IRModule:
@@ -137,14 +138,11 @@ class _DevicePlanner:
         return tuple(map(self.on, self.function.results, devices))
 
     def run(self) -> None:
-        plans = {CALL: self._call, IF: self._branch, WHILE: self._loop, ON_DEVICE: self._request}
+        plans = {CALL: self._call, IF: self._branch, WHILE: self._loop}
+        plans |= {ON_DEVICE: self._request, UPDATE: self._update}
         for node in self.function.nodes:
             if node.op == DEVICE_COPY:
                 self._alias(node.output, node.operands[0])
-            elif node.op == UPDATE:
-                state, *others = node.operands
-                inputs = [self._originals[state], *(self.on(value, HOST) for value in others)]
-                self._add(node, inputs, [inputs[0].device] * len(node.outputs))
             elif node.op in plans:
                 plans[node.op](node)
             else:
@@ -180,6 +178,17 @@ class _DevicePlanner:
                     f"{request_text(request, value)}, but {node.shown} gives it on {device}"
                 )
         self._add(node, [self.on(v, device) for v in node.operands], [device] * len(node.outputs))
+
+    def _update(self, node: Node) -> None:
+        """Plan an update. Rows stay on the state's device, if that can copy within itself."""
+        state, starts = self._originals[node.operands[0]], node.operands[2:3]
+
+        def operand(value: Value) -> Value:
+            stays = value not in starts and self.home(value) == state.device != HOST
+            return self.on(value, state.device if stays and can_copy(state.device) else HOST)
+
+        inputs = [state, *map(operand, node.operands[1:])]
+        self._add(node, inputs, [state.device] * len(node.outputs))
 
     def _request(self, node: Node) -> None:
         self._originals[node.output] = self.on(node.operands[0], node.attrs["device"])

@@ -15,7 +15,7 @@ from byoc.program.machine import Opcode
 from core_ir.dim import proves_at_most
 from core_ir.types import HOST
 from json_runtime.format import failures
-from json_runtime.format.executable import CALLEE_SLOTS, Service, Slot
+from json_runtime.format.executable import CALLEE_SLOTS, SERVICE_DIMS, Service, Slot
 from json_runtime.format.program import (
     Buffer,
     Call,
@@ -32,7 +32,6 @@ from json_runtime.memory.planner import ArenaPlanner
 
 MEMORY, _CAPACITY, TENSOR = range(3)
 """The slots of a cell."""
-_SERVICE_DIMS = 5
 _SMALL_BYTES = 4096
 """Registers of at most this size share cells only with each other, so that theirs stay small."""
 
@@ -92,7 +91,7 @@ class FrameBuilder:
     """Lays out the slots that a caller fills in, and keeps track of where each buffer lies."""
 
     def __init__(self, program: Program, calls: Sequence[Call]) -> None:
-        widest = max([_SERVICE_DIMS, *(len(call.dims) + len(call.buffers) for call in calls)])
+        widest = max([SERVICE_DIMS, *(len(call.dims) + len(call.buffers) for call in calls)])
         self.asm = asm = Assembler(Slot.ARGUMENTS + widest)
         self._program, self._buffers = program, program.buffers
         self._devices = (HOST, *program.devices)
@@ -239,6 +238,26 @@ class FrameBuilder:
         """Ask the caller for a service."""
         dims = self.asm.literal(service.value), *arguments
         self.asm.emit(Opcode.CALL, self.services, site, len(dims), 0, *dims)
+
+    def copy_rows(
+        self, target: tuple[str, Place], source: tuple[str, Place], rows: Sequence[int]
+    ) -> None:
+        """Copy rows that are a pitch apart, given a slot for each field of `Rows`."""
+        asm, (to_device, to), (from_device, from_) = self.asm, target, source
+        nbytes, number, *pitches = rows
+        if to_device == from_device != HOST:
+            addresses = [asm.step(Opcode.ADD, *place.address) for place in (to, from_)]
+            self.ask(Service.COPY, self.device(to_device), *addresses, *rows)
+            return
+        with asm.counting(number) as row:
+            to, from_ = (
+                self.beyond(place, asm.step(Opcode.MULTIPLY, row, pitch))
+                for place, pitch in zip((to, from_), pitches, strict=True)
+            )
+            self.copy((to_device, to), (from_device, from_), nbytes)
+
+    def beyond(self, place: Place, offset: int) -> Place:
+        return Place(place.base, self.asm.step(Opcode.ADD, place.offset, offset))
 
     def copy(
         self, target: tuple[str, Place], source: tuple[str, Place], nbytes: int, site: int = -1

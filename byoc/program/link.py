@@ -1,6 +1,7 @@
 """Joining the code and the constants of all targets into one artifact."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from byoc.generated import Generated, KernelCall, Temporary
 from byoc.program.compiler import compile_program
@@ -61,14 +62,20 @@ def link(
     executor: str,
     host_modules: Sequence[RuntimeModule] = (),
     compile_kernel: Callable[[Kernel], RuntimeModule] | None = None,
+    launchers: Mapping[str, RuntimeModule] | None = None,
 ) -> Artifact:
     """Make the artifact of a module whose `main` only calls regions, from each target's code.
 
     With the host's `compile_kernel` the Program is compiled, unless it is for debugging.
+    `launchers` has those that the host compiled, by target.
     """
-    executor = choose_executor(partitioned, executor)
+    executor, launchers = choose_executor(partitioned, executor), launchers or {}
     codes = [
-        TargetCode(target, code, [r for r in partitioned.regions if r.target == target])
+        TargetCode(
+            target,
+            _launched_by(launchers[target], code) if target in launchers else code,
+            [region for region in partitioned.regions if region.target == target],
+        )
         for target, code in generated.items()
     ]
     arrays = {c.name: c.data for c in partitioned.defaults.values()}
@@ -77,7 +84,8 @@ def link(
     arrays |= {name: c.data for name, c in partitioned.main.constants.items()}
     arrays |= {name: array for code in codes for name, array in code.constants.items()}
     store = ConstantStore.of(arrays)
-    modules = [*_distinct_modules(codes), *host_modules]
+    first = {tuple(module.symbols): module for module in launchers.values()}
+    modules = [*first.values(), *_distinct_modules(codes), *host_modules]
     calls = {region: calls for code in codes for region, calls in code.calls.items()}
     made = arrays.keys() - weights.keys()
     program = lower(partitioned, calls, store.types, share_memory=executor != "debug")
@@ -101,6 +109,13 @@ def link(
         executable=executable,
         metadata=partitioned.metadata,
     )
+
+
+def _launched_by(launcher: RuntimeModule, code: Generated) -> Generated:
+    """Name a launcher in each module. It stands for their kernels, so its statuses are theirs."""
+    (symbol,) = launcher.symbols
+    modules = [replace(each, launcher=symbol, messages=launcher.messages) for each in code.modules]
+    return replace(code, modules=modules)
 
 
 def _refuse_clashes(weights: Mapping[str, Array], codes: Sequence[TargetCode]) -> None:

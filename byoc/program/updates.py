@@ -1,6 +1,7 @@
 """Compiling the updates of state in place: making room, writing rows, and undoing that."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from byoc.program.assembler import AT_MOST, EQUAL, Label
 from byoc.program.frame import FrameBuilder, Place
@@ -11,6 +12,15 @@ from json_runtime.format.executable import Service
 from json_runtime.format.failures import update_does_not_fit
 from json_runtime.format.program import Program, Update
 from json_runtime.format.sizes import symbols_in
+
+
+class _Piece(NamedTuple):
+    """The slots that place some runs of bytes. A pair is for the state, and then for the rows."""
+
+    offsets: list[int]
+    nbytes: int
+    runs: int
+    pitches: list[int]
 
 
 class UpdateCompiler:
@@ -46,23 +56,21 @@ class UpdateCompiler:
         _, rows, *starts = map(self._frame.place, update.buffers)
         if update.overwrites:
             self._save(update, starts)
-        self._write(update, rows, starts)
+        self._move(update, rows, starts)
 
     def _save(self, update: Update, starts: list[Place]) -> None:
         """Keep what an update will overwrite, and write the code that puts it back."""
         asm, frame = self._asm, self._frame
-        state, *operands = (self._program.buffers[position] for position in update.buffers)
-        old, *kept = (frame.fill(frame.cells.new(HOST), buffer) for buffer in operands)
+        operands = [self._program.buffers[position] for position in update.buffers[1:]]
+        old, *kept = (frame.fill(frame.cells.new(buffer.device), buffer) for buffer in operands)
         for target, source, buffer in zip(kept, starts, operands[1:], strict=True):
             frame.copy((HOST, target), (HOST, source), frame.nbytes(buffer))
-        for in_state, in_rows, nbytes in self._pieces(update, starts):
-            source = self._at(frame.place(update.buffers[0]), in_state)
-            frame.copy((HOST, self._at(old, in_rows)), (state.device, source), nbytes)
+        self._move(update, old, starts, is_saving=True)
         self.undo, undo, after = self.undo or asm.slots(0), Label(), Label()
         asm.emit(Opcode.MOVE, self.undo, asm.position_of(undo))
         asm.jump(after)
         asm.place(undo)
-        self._write(update, old, kept)
+        self._move(update, old, kept)
         if self._last_undo:
             asm.jump(self._last_undo)
         else:
@@ -70,31 +78,39 @@ class UpdateCompiler:
         asm.place(after)
         self._last_undo = undo
 
-    def _write(self, update: Update, rows: Place, starts: list[Place]) -> None:
-        state, device = update.buffers[0], self._program.buffers[update.buffers[0]].device
-        for in_state, in_rows, nbytes in self._pieces(update, starts):
-            target = self._at(self._frame.place(state), in_state)
-            self._frame.copy((device, target), (HOST, self._at(rows, in_rows)), nbytes)
+    def _move(
+        self, update: Update, rows: Place, starts: list[Place], is_saving: bool = False
+    ) -> None:
+        """Write rows to their places in the state, or else read them from there."""
+        frame, order = self._frame, -1 if is_saving else 1
+        devices = [self._program.buffers[position].device for position in update.buffers[:2]]
+        places = frame.place(update.buffers[0]), rows
+        for offsets, nbytes, runs, pitches in self._pieces(update, starts):
+            target, source = [*zip(devices, map(frame.beyond, places, offsets), strict=True)][
+                ::order
+            ]
+            frame.copy_rows(target, source, (nbytes, runs, *pitches[::order]))
 
-    def _pieces(self, update: Update, starts: list[Place]) -> Iterator[tuple[int, int, int]]:
-        """Loop over an update's contiguous pieces, as `pieces_of` does for the interpreter.
+    def _pieces(self, update: Update, starts: list[Place]) -> Iterator[_Piece]:
+        """Loop over an update's pieces: the caller writes the body.
 
-        The caller writes the body, given its offsets in the state and the rows, and its bytes.
+        They are those of the interpreter's `pieces_of`, but all that share a start make one.
         """
         asm, axis = self._asm, update.axis
         state, rows = (self._program.buffers[position] for position in update.buffers[:2])
         shape, size = self._frame.shape(rows), asm.size(state.shape[axis])
         row = asm.fold(Opcode.MULTIPLY, [*shape[axis + 1 :], asm.literal(rows.dtype.itemsize)])
-        runs, length = asm.fold(Opcode.MULTIPLY, [asm.one, *shape[:axis]]), shape[axis]
+        batches, length = shape[0] if starts else asm.one, shape[axis]
+        runs = asm.fold(Opcode.MULTIPLY, [asm.one, *shape[len(starts) : axis]])
+        pitches = [asm.compute(Opcode.MULTIPLY, extent, row) for extent in (size, length)]
         start, end = asm.size(update.start), asm.size(update.end or 0)
         nbytes = self._frame.nbytes(rows)
-        with asm.unless((EQUAL, nbytes, asm.zero)), asm.counting(runs) as run:
+        with asm.unless((EQUAL, nbytes, asm.zero)), asm.counting(batches) as batch:
             if starts:
-                batch = asm.step(Opcode.DIVIDE, run, asm.compute(Opcode.DIVIDE, runs, shape[0]))
-                element = self._at(starts[0], asm.step(Opcode.MULTIPLY, batch, asm.literal(8)))
+                element = self._frame.beyond(starts[0], self._times(batch, asm.literal(8)))
                 asm.emit(Opcode.LOAD_INT64, start := asm.slots(0), *element.address)
             if update.wraps:
-                turns = asm.step(Opcode.MULTIPLY, asm.step(Opcode.DIVIDE, start, size), size)
+                turns = self._times(asm.step(Opcode.DIVIDE, start, size), size)
                 start = self._minus(start, turns)
             before_end = asm.step(Opcode.MINIMUM, length, self._minus(size, start))
             fits = [(AT_MOST, asm.zero, start), (AT_MOST, start, size)]
@@ -104,18 +120,19 @@ class UpdateCompiler:
                 fits.append((AT_MOST, asm.step(Opcode.ADD, start, length), end))
             for condition in fits:
                 asm.require(update_does_not_fit(update), condition, of_data=True)
-            wrapped = asm.zero, before_end, self._minus(length, before_end)
-            for first, skipped, count in [(start, asm.zero, before_end), wrapped][
-                : 1 + update.wraps
-            ]:
-                in_state = asm.step(Opcode.ADD, asm.step(Opcode.MULTIPLY, run, size), first)
-                in_rows = asm.step(Opcode.ADD, asm.step(Opcode.MULTIPLY, run, length), skipped)
-                a, b, c = (asm.step(Opcode.MULTIPLY, n, row) for n in (in_state, in_rows, count))
-                yield a, b, c
+            spans = [((start, asm.zero), before_end)]
+            if update.wraps:
+                spans.append(((asm.zero, before_end), self._minus(length, before_end)))
+            run = self._times(batch, runs)
+            for firsts, count in spans:
+                offsets = [
+                    asm.step(Opcode.ADD, self._times(run, pitch), self._times(first, row))
+                    for first, pitch in zip(firsts, pitches, strict=True)
+                ]
+                yield _Piece(offsets, self._times(count, row), runs, pitches)
+
+    def _times(self, a: int, b: int) -> int:
+        return self._asm.step(Opcode.MULTIPLY, a, b)
 
     def _minus(self, a: int, b: int) -> int:
-        asm = self._asm
-        return asm.step(Opcode.ADD, a, asm.step(Opcode.MULTIPLY, b, asm.literal(-1)))
-
-    def _at(self, place: Place, offset: int) -> Place:
-        return Place(place.base, self._asm.step(Opcode.ADD, place.offset, offset))
+        return self._asm.step(Opcode.ADD, a, self._times(b, self._asm.literal(-1)))

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from core_ir.errors import RunError
@@ -167,7 +168,7 @@ class DeviceMonitor:
                 lambda *args: _INJECTED_STATUS if self._should_fail("kernel") else proceed(*args)
             )
             keep_alive.append(callback)
-            return NativeKernel(ctypes.cast(callback, ctypes.c_void_p).value or 0)
+            return replace(kernel, address=ctypes.cast(callback, ctypes.c_void_p).value or 0)
 
         def run(buffers: Sequence[Any], dims: Sequence[int]) -> None:
             if self._should_fail("kernel"):

@@ -3,6 +3,7 @@
 A mixed module has kernels whose buffers are in the device's memory, and whose parallel loops are
 to run there. Each pass is a pure function of one such kernel. In order:
 
+    split_vectors       leaves vectors only in loads and stores (`core_ir.loops.vectors`)
     bind_loops          gives parallel loops to blocks and threads
     verify_memory       checks that the host and the device each keep to their own memory
     lower_reductions    turns reductions across threads into shuffles, or steps in shared memory
@@ -28,6 +29,7 @@ from core_ir.loops.analysis import (
     written_in,
 )
 from core_ir.loops.ir import Block, Buffer, For, Grid, If, Kernel, Statement
+from core_ir.loops.vectors import split_vectors
 
 __all__ = [
     "Geometry",
@@ -52,6 +54,10 @@ class Geometry:
     """The size of a block."""
     shared_bytes: int = 48 * 1024
     """The most memory that a block may share."""
+    vector_bytes: int = 0
+    """The most that a thread can load or store at once, if that is more than one element."""
+    blocks: int = 1
+    """How many keep the device busy. A reduction of far fewer rows shares each among several."""
 
     def __post_init__(self) -> None:
         are_powers = self.warp.bit_count() == self.threads.bit_count() == 1
@@ -59,6 +65,8 @@ class Geometry:
             raise OptionError(
                 f"{self} needs powers of two, with warp == 1 or warp <= threads <= warp**2"
             )
+        if self.vector_bytes not in (0, *(2**n for n in range(7))):
+            raise OptionError(f"{self} needs a vector_bytes of 0, or a power of two up to 64")
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ def to_host_and_device(mixed: Mapping[str, Kernel], geometry: Geometry) -> Split
     """Run every pass. Reductions make shared buffers, so they come before those are placed."""
     lowered = {}
     for name, kernel in mixed.items():
-        bound = bind_loops(kernel, geometry)
+        bound = bind_loops(split_vectors(kernel, geometry.vector_bytes), geometry)
         verify_memory(name, bound)
         lowered[name] = insert_barriers(merge_shared(lower_reductions(bound, geometry), geometry))
     return split(lowered)
@@ -104,8 +112,9 @@ def _grid(loop: For, geometry: Geometry) -> Grid:
 def _team_size(loop: For, geometry: Geometry) -> int:
     """How many threads share an iteration of an outer loop.
 
-    One, with no parallel loop inside; a block, where it shares memory or has work for each thread;
-    and otherwise a warp. Without shuffles, it is the smallest block that covers the work.
+    One, with no parallel loop inside; a block, where it shares memory or has work for each thread,
+    or for most if there are few iterations; and otherwise a warp. Without shuffles, it is the
+    smallest block that covers the work.
     """
     inner = [s.extent for s in statements(loop.body) if isinstance(s, For) and s.is_parallel]
     if not inner:
@@ -117,7 +126,8 @@ def _team_size(loop: For, geometry: Geometry) -> int:
         return 1 << (max(longest, 1) - 1).bit_length()
     # Of unknown lengths, warps waste less, if there may be enough of them to fill the device.
     are_few = proves_at_most(loop.extent, geometry.threads)
-    is_long = any(n > geometry.threads if isinstance(n, int) else are_few for n in inner)
+    longest = geometry.threads // 2 if are_few else geometry.threads
+    is_long = any(n > longest if isinstance(n, int) else are_few for n in inner)
     return geometry.threads if is_long else geometry.warp
 
 

@@ -295,3 +295,5 @@ class Kernel:
     body: Block
     overlapping: frozenset[Buffer] = frozenset()
     """The buffers that may be the same memory. Any other that is written overlaps none."""
+    is_raw: bool = False
+    """Whether its three buffers are the binary interface's own `buffers`, `dims` and `context`."""

@@ -27,16 +27,26 @@ typedef struct {
     void *state;                /* What those find in `context->module`. */
     void (*close)(void *state); /* Called once if it is set, even after a failure to load. */
     char error[256];            /* Why it failed to load. */
+
+    byoc_kernel *launcher; /* Provisional: that of its backend, as the host compiled it, or null. */
 } byoc_module;
 
 /* The entry of a runtime: loads one module. */
 typedef int32_t byoc_runtime_entry(byoc_module *module);
 
-/* A started device. The last two functions may be null. */
+/* What a copy within a device moves: rows of bytes, which start a pitch apart on each side. */
+typedef struct {
+    int64_t nbytes, number, target_pitch, source_pitch;
+} byoc_rows;
+
+/* A started device. All that follows `device` may be left as zeros. */
 typedef struct {
     byoc_device device;
     int32_t (*release)(void *handle); /* Called last, once all of its memory has been freed. */
     const char *(*explain)(int32_t status);
+    /* Provisional: as `Device.copy`, and where a caller's tensor says it is if it is here. */
+    int32_t (*copy)(void *handle, void *target, const void *source, const byoc_rows *rows);
+    int32_t device_type, device_id;
 } byoc_driver;
 
 /* The entry of a device: starts it and fills in `driver`. If it fails, only `explain` is used. */

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { BYOC_CPU = 1 };
+enum { BYOC_CPU = 1, BYOC_CUDA = 2 };
 enum { BYOC_INT = 0, BYOC_UINT = 1, BYOC_FLOAT = 2, BYOC_BOOL = 6 };
 
 /* An element type: float32 is {BYOC_FLOAT, 32, 1}, and a bool has 8 bits. */

@@ -7,6 +7,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, cast
 
@@ -14,12 +15,22 @@ import numpy as np
 
 from core_ir.errors import InputError, RunError
 from core_ir.types import HOST, Array, DType
-from json_runtime.device import DeviceTensor, Memory, pointer_to
+from json_runtime.device import DeviceTensor, Memory, Rows, pointer_to
 from json_runtime.execute.outputs import Outputs
 from json_runtime.execute.state import StateTensor
-from json_runtime.format.executable import CALLEE_SLOTS, Executable, Service, Slot
+from json_runtime.format.executable import CALLEE_SLOTS, SERVICE_DIMS, Executable, Service, Slot
 from json_runtime.format.failures import text_of
-from json_runtime.format.program import Call, Constant, Copy, Open, Program, Scratch, walk
+from json_runtime.format.program import (
+    Call,
+    Constant,
+    Copy,
+    Input,
+    Open,
+    Output,
+    Program,
+    Scratch,
+    walk,
+)
 from json_runtime.memory.workspace import constant_of
 from json_runtime.native import Context, NativeKernel
 from json_runtime.plugin.kernels import Kernels
@@ -194,6 +205,10 @@ class _Frame:
         self._devices = [None, *(compiled.kernels.devices[name] for name in program.devices)]
         self._dtypes = [spec.dtype.numpy for spec in program.outputs]
         self._ranks = [len(spec.shape) for spec in program.outputs]
+        self._input_indices, self._output_indices = (
+            {position: n for n, position in enumerate(program.positions(kind))}
+            for kind in (Input, Output)
+        )
         self._memory: dict[tuple[int, int], Memory] = {}
         """That of the cells, by device and address."""
         self._views: dict[int, tuple[int, Memory]] = {}
@@ -245,7 +260,7 @@ class _Frame:
 
     def serve(self) -> None:
         """Do the service that the machine asks for."""
-        service, *arguments = self.slots[_ARGUMENTS : _ARGUMENTS + 5]
+        service, *arguments = self.slots[_ARGUMENTS : _ARGUMENTS + SERVICE_DIMS]
         first = arguments[0]
         match service:
             case Service.OUTPUT:
@@ -255,19 +270,21 @@ class _Frame:
             case Service.POLL:
                 self._poll(first)
             case Service.GROW:
-                self._grow(*arguments)
+                self._grow(*arguments[:4])
             case _:
                 self._serve_device(service, *arguments)
 
     def _serve_device(
-        self, service: int, number: int, target: int, source: int, nbytes: int
+        self, service: int, number: int, target: int, source: int, *rows: int
     ) -> None:
-        device, site = self._devices[number], self.slots[_SITE]
+        device, site, nbytes = self._devices[number], self.slots[_SITE], rows[0]
         assert device is not None
         if service == Service.OPEN:
             device.open(cast(Open, self._compiled.instructions[site]))
         elif service == Service.CLOSE:
             device.close()
+        elif service == Service.COPY:
+            device.copy(target, source, Rows(*rows))
         elif site >= 0:
             from_, to = cast(Copy, self._compiled.instructions[site]).buffers
             transfer = device.upload if service == Service.UPLOAD else device.download
@@ -320,6 +337,8 @@ class _Frame:
             return known[1]
         root, dtype = self._program.root(position), buffer.dtype.numpy
         tensor: Memory
+        if buffer.device == HOST and isinstance(given := self._given(root), DeviceTensor):
+            return replace(given, shape=shape)
         if buffer.device != HOST:
             tensor = DeviceTensor(address, dtype, shape, math.prod(shape) * dtype.itemsize)
         elif root in self._compiled.constants:
@@ -331,6 +350,13 @@ class _Frame:
             return self._array(address, shape, dtype)
         self._views[position] = address, tensor
         return tensor
+
+    def _given(self, position: int) -> Memory | None:
+        """The memory of an input or an output, which a caller may have on a device."""
+        if position in self._input_indices:
+            return self._inputs[self._input_indices[position]]
+        index = self._output_indices.get(position)
+        return None if index is None else self._results[index]
 
     def _array(
         self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any] = DType.UINT8.numpy

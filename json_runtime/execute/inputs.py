@@ -9,6 +9,7 @@ import numpy as np
 
 from core_ir.errors import ByocError, InputError, OptionError
 from core_ir.types import Array, Shape, TensorType
+from json_runtime.device import DeviceTensor, Memory
 from json_runtime.format.artifact import Artifact
 from json_runtime.format.program import ENTROPY, RUN_NUMBER, Input
 from json_runtime.plugin.errors import did_you_mean, nearest
@@ -84,8 +85,11 @@ def checked_replacements(artifact: Artifact, constants: Mapping[str, Any]) -> di
     }
 
 
-def conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str) -> Array:
-    """`value` as a dense array of `type_`. Plain numbers are converted, and arrays never are."""
+def conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str) -> Any:
+    """`value` as a dense array of `type_`. Plain numbers are converted, and arrays never are.
+
+    A `DeviceTensor` is only checked.
+    """
     dtype = type_.dtype.numpy
     try:
         array = _from_plain(value, dtype) if _is_plain(value) else _as_array(value)
@@ -94,10 +98,11 @@ def conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str
     has_dtype = array.dtype == dtype or array.dtype == dtype.newbyteorder()
     if not has_dtype or not fits(array.shape, type_.shape):
         raise refusal(f"{what} must be {type_}, but is {array.dtype.name}{list(array.shape)}")
-    return array if is_dense(array) else np.array(array, dtype, order="C")
+    is_fit = isinstance(array, DeviceTensor) or is_dense(array)
+    return array if is_fit else np.array(array, dtype, order="C")
 
 
-def callers_arrays(feeds: Mapping[str, Any]) -> dict[str, Array]:
+def callers_arrays(feeds: Mapping[str, Any]) -> dict[str, Memory]:
     """View the caller's own memory of each input that has any, whether or not a run copies it."""
     return {name: _as_array(value) for name, value in feeds.items() if not _is_plain(value)}
 
@@ -112,7 +117,9 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
 
 
-def _as_array(value: Any) -> Array:
+def _as_array(value: Any) -> Memory:
+    if isinstance(value, DeviceTensor):
+        return value
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)

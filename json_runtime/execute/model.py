@@ -19,6 +19,7 @@ from json_runtime.execute.debug import DebugExecutor, Trace
 from json_runtime.execute.inputs import InputBinder, checked_replacements
 from json_runtime.execute.interpreter import ProgramInterpreter
 from json_runtime.execute.outputs import GivenOutputs, Outputs
+from json_runtime.execute.resident import Residence
 from json_runtime.execute.state import State, StateLayout, StateTensor, Transition
 from json_runtime.format.artifact import Artifact, read_artifact
 from json_runtime.plugin.devices import LoadedDevice, run_activated, start_devices
@@ -100,7 +101,10 @@ class Model:
             self._executors = _ExecutorPool(_executor_maker(artifact, kernels, constants), devices)
             cleanup.callback(self._executors.close)
             self._devices = devices
-            self._layout = StateLayout(program, devices, self._executors.turn)
+            turn, is_debug = self._executors.turn, artifact.executor == "debug"
+            adopting = [device for device in devices.values() if device.can_adopt]
+            self._residence = Residence(program, adopting, turn, is_debug) if adopting else None
+            self._layout = StateLayout(program, devices, turn)
             self.states = self._layout.specs
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
@@ -120,6 +124,11 @@ class Model:
         `state` is advanced by a run that succeeds. `out` has an array to write each output into, or
         None for one that is to be new.
         """
+        if self._residence:
+            return self._residence.run(partial(self._compute, state), feeds, out)
+        return self._compute(state, feeds, out)
+
+    def _compute(self, state: State | None, feeds: Mapping[str, Any], out: object) -> list[Array]:
         inputs = self._bind_inputs(feeds)
         outputs = _NEW_ARRAYS if out is None else GivenOutputs(out, self.outputs, feeds)
         if state is None and not self.states:

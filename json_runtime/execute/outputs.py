@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from core_ir.errors import InputError
-from core_ir.types import Array, TensorType
-from json_runtime.device import Memory
+from core_ir.types import TensorType
+from json_runtime.device import DeviceTensor, Memory
 from json_runtime.execute.inputs import callers_arrays, fits
 from json_runtime.format.program import Output
 from json_runtime.system.allocation import is_dense, new_array
@@ -38,7 +38,7 @@ class GivenOutputs(Outputs):
                 others.append((_described(spec), array))
 
     def allocate(self, index: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Memory:
-        array: Array | None = self._arrays[index]
+        array: Memory | None = self._arrays[index]
         if array is None:
             return super().allocate(index, shape, dtype)
         if array.shape != shape:
@@ -47,24 +47,30 @@ class GivenOutputs(Outputs):
         return array
 
 
-def _check(array: object, spec: Output, others: Sequence[tuple[str, Array]]) -> None:
+def _check(array: object, spec: Output, others: Sequence[tuple[str, Memory]]) -> None:
     what = _described(spec)
-    if not isinstance(array, np.ndarray):
+    if not isinstance(array, np.ndarray | DeviceTensor):
         raise InputError(f"{what} must be a NumPy array or None, not {type(array).__name__}")
     if array.dtype != spec.dtype.numpy or not fits(array.shape, spec.shape):
         raise _misfit(array, spec, spec.type)
-    if not array.flags.writeable:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise InputError(f"{what} is read-only")
-    if not is_dense(array):
+    if isinstance(array, np.ndarray) and not is_dense(array):
         raise InputError(f"{what} must be dense, row-major and aligned")
     for name, other in others:
-        if np.may_share_memory(array, other):
+        if _overlap(array, other):
             raise InputError(f"{what} overlaps {name}")
+
+
+def _overlap(a: Memory, b: Memory) -> bool:
+    if isinstance(a, DeviceTensor) and isinstance(b, DeviceTensor):
+        return max(a.address, b.address) < min(a.address + a.nbytes, b.address + b.nbytes)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
 
 
 def _described(spec: Output) -> str:
     return f"the array for the output {spec.name!r}"
 
 
-def _misfit(array: Array, spec: Output, needed: TensorType) -> InputError:
+def _misfit(array: Memory, spec: Output, needed: TensorType) -> InputError:
     return InputError(f"{_described(spec)} must be {needed}, but is {array.dtype}{[*array.shape]}")

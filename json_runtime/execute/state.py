@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from core_ir.errors import InputError
 from core_ir.types import Array, DType, TensorType
-from json_runtime.device import DeviceTensor, Memory, viewed
+from json_runtime.device import DeviceTensor, Memory, Rows, viewed
 from json_runtime.execute.inputs import conformed, suggestion
 from json_runtime.execute.outputs import Outputs
+from json_runtime.execute.resident import resident
 from json_runtime.format.program import Program, StatePair
 from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.system.allocation import new_array
@@ -33,18 +34,37 @@ class StateTensor:
     device: LoadedDevice | None
 
     @classmethod
-    def of(cls, array: Array, axis: int | None, device: LoadedDevice | None) -> StateTensor:
-        """Copy an array. If it is to grow, it gets room to double."""
-        room = 0 if axis is None else 2 * array.shape[axis]
-        return cls(_stored(array, axis, room, device), array.shape, axis, device)
+    def of(cls, value: Memory, axis: int | None, device: LoadedDevice | None) -> StateTensor:
+        """Copy a dense tensor, which is on the host or on the device."""
+        return cls(value, value.shape, axis, device).copy()
 
     @property
     def room(self) -> int:
         return self.memory.shape[cast(int, self.axis)]
 
+    def copy(self) -> StateTensor:
+        """Make a copy. If it is to grow, it gets room to double."""
+        other = replace(self)
+        other.make_room(0 if self.axis is None else 2 * self.shape[self.axis])
+        return other
+
     def make_room(self, room: int) -> None:
         """Move to memory that has exactly this room."""
-        self.memory = _stored(self.on_host(), self.axis, room, self.device)
+        old, device, axis = self.memory, self.device, self.axis or 0
+        shape = tuple(room if i == self.axis else extent for i, extent in enumerate(self.shape))
+        if device and device.can_copy and isinstance(old, DeviceTensor):
+            new = _borrowed(device, shape, old.dtype)
+            used, *pitches = (
+                math.prod(each[axis:]) * old.dtype.itemsize
+                for each in (self.shape, shape, old.shape)
+            )
+            device.copy(new.address, old.address, Rows(used, math.prod(shape[:axis]), *pitches))
+            self.memory = new
+            return
+        _corner(whole := new_array(shape, old.dtype), self.shape)[...] = self.on_host()
+        if device:
+            device.upload(new := _borrowed(device, shape, old.dtype), whole)
+        self.memory = new if device else whole
 
     def on_host(self) -> Array:
         """The value, as a view of the memory if that is the host's."""
@@ -57,15 +77,6 @@ class StateTensor:
 def _corner(array: Array, shape: Shape) -> Array:
     index: tuple[Any, ...] = (*map(slice, shape), ...)
     return cast(Array, array[index])
-
-
-def _stored(array: Array, axis: int | None, room: int, device: LoadedDevice | None) -> Memory:
-    shape = tuple(room if i == axis else extent for i, extent in enumerate(array.shape))
-    _corner(whole := new_array(shape, array.dtype), array.shape)[...] = array
-    if device is None:
-        return whole
-    device.upload(memory := _borrowed(device, shape, array.dtype), whole)
-    return memory
 
 
 def _borrowed(device: LoadedDevice, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
@@ -92,15 +103,25 @@ class StateLayout:
         others = (i for i in range(len(program.outputs)) if i not in self.by_output)
         self.returned = {output: n for n, output in enumerate(others)}
         """The caller's position for each output that it gets."""
-        self.taking_turn = taking_turn if any(self.devices) else nullcontext
+        self._adopting = [device for device in devices.values() if device.can_adopt]
+        self.taking_turn = taking_turn if any(self.devices) or self._adopting else nullcontext
 
     def index(self, name: str) -> int:
         if name not in self.indices:
             raise InputError(f"the model has no state {name!r}{suggestion(name, self.indices)}")
         return self.indices[name]
 
-    def tensor(self, index: int, array: Array) -> StateTensor:
-        return StateTensor.of(array, self.pairs[index].axis, self.devices[index])
+    def tensor(self, index: int, value: object) -> StateTensor:
+        """Check a state's value, and copy it to where the state lives."""
+        spec, device = self.specs[index], self.devices[index]
+        what = f"the state {spec.name!r}"
+        if found := resident(value, self._adopting, what):
+            value = found.as_input_on(spec.device)
+        dense = conformed(value, spec.type, InputError, what)
+        tensor = StateTensor.of(dense, self.pairs[index].axis, device)
+        if found:
+            found.device.synchronise()  # since the caller may change it from now on
+        return tensor
 
     def blank(self, index: int, inputs: Sequence[Any] = ()) -> Array:
         """What a state starts as, given the inputs of its first run if that has come."""
@@ -125,9 +146,8 @@ class State:
         """None for one that is blank, whose shape may depend on the first run."""
         for name, value in arrays.items():
             index = layout.index(name)
-            array = conformed(value, layout.specs[index].type, InputError, f"the state {name!r}")
             with layout.taking_turn():
-                self._tensors[index] = layout.tensor(index, array)
+                self._tensors[index] = layout.tensor(index, value)
 
     def __getitem__(self, name: str) -> Array:
         index = self._layout.index(name)
@@ -145,8 +165,7 @@ class State:
         """Make a state that goes its own way from here."""
         layout, other = self._layout, State(self._layout, {})
         with self._lock, layout.taking_turn():
-            tensors = enumerate(self._tensors)
-            other._tensors = [t and layout.tensor(index, t.on_host()) for index, t in tensors]
+            other._tensors = [tensor and tensor.copy() for tensor in self._tensors]
         return other
 
     def reset(self) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
 
-import numpy as np
-
 from core_ir.errors import RunError
 from core_ir.types import HOST, Array, DType, TensorType
 from json_runtime.device import Memory, pointer_to, viewed
@@ -70,17 +68,17 @@ class StepMaker:
         return _assign if source == HOST else self._kernels.devices[source].download
 
     def _update(
-        self, update: Update, span: range, state: Memory, rows: Array, starts: Array | None = None
+        self, update: Update, span: range, state: Memory, rows: Memory, starts: Array | None = None
     ) -> None:
-        device, flat = self._program.buffers[update.buffers[0]].device, rows.reshape(-1)
-        read, write = self._copier(device, HOST), self._copier(HOST, device)
+        device, source = (self._program.buffers[i].device for i in update.buffers[:2])
+        read, write = self._copier(device, source), self._copier(source, device)
         for in_state, in_rows, count in pieces_of(update, state.shape, rows.shape, span, starts):
             type_ = TensorType(DType.of(rows.dtype), (count,))
-            piece = viewed(state, type_, in_state * rows.itemsize)
+            piece = viewed(state, type_, in_state * type_.dtype.itemsize)
             if update.overwrites:
-                read(old := np.empty(count, rows.dtype), piece)
+                read(old := self._workspace.allocator(source, type_)(), piece)
                 self._workspace.undo.append(partial(write, piece, old))
-            write(piece, flat[in_rows : in_rows + count])
+            write(piece, viewed(rows, type_, in_rows * type_.dtype.itemsize))
 
     def _native_call(
         self, call: Call, loaded: LoadedKernel, bindings: Sequence[Binding], dims: Sequence[int]

@@ -95,6 +95,7 @@ class _ModuleEntry(Record, frozen=True):
     messages: tuple[str, ...] = ()
     cpu_features: tuple[str, ...] = ()
     device: str = HOST
+    launcher: str = ""
 
     @classmethod
     def of(cls, module: RuntimeModule) -> _ModuleEntry:
@@ -192,6 +193,8 @@ def _verify(artifact: Artifact) -> None:
             raise ArtifactError(f"a module needs the constant {missing[0]!r}, and there is none")
         if repeated := [symbol for symbol in module.symbols if symbol in arities]:
             raise ArtifactError(f"two modules define the symbol {repeated[0]!r}")
+        if module.launcher and module.launcher not in arities:
+            raise ArtifactError(f"no earlier module defines the launcher {module.launcher!r}")
         arities |= module.symbols
     verify_program(artifact.program, arities, store.types)
     _verify_totals(artifact)

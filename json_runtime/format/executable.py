@@ -25,6 +25,8 @@ from json_runtime.format.records import Natural, Record
 from json_runtime.module import RuntimeModule
 
 CALLEE_SLOTS = 3
+SERVICE_DIMS = 8
+"""The most that a `Service` has."""
 
 
 class Slot(IntEnum):
@@ -72,6 +74,8 @@ class Service(IntEnum):
     MAKE_ROOM = 7
     """(state, room): move a state to memory with exactly this room along its axis, and update the
     address in its input's port, and its slot in `FrameLayout.rooms`."""
+    COPY = 8
+    """(device, target, source, and the fields of `json_runtime.device.Rows`), within the device."""
 
 
 class Failure(Record, frozen=True):

@@ -93,7 +93,7 @@ class Copy(_Instruction, frozen=True, tag="copy"):
 
 
 class Update(_Instruction, frozen=True, tag="update"):
-    """Write rows, which are on the host, into a state along an axis.
+    """Write rows, which are on the host or on its own device, into a state along an axis.
 
     The buffers are the state's memory, the rows and perhaps a vector of where each batch starts.
     """
@@ -249,6 +249,20 @@ class Program(Record, frozen=True):
 
     def positions(self, kind: type[Buffer]) -> list[int]:
         return [i for i, buffer in enumerate(self.buffers) if isinstance(buffer, kind)]
+
+    def only_copied(self, port: Input | Output) -> str:
+        """The one device that an input is copied to, or an output from, if nothing else uses it.
+
+        A caller may then pass memory of that device. For any other, this is the host.
+        """
+        position, devices = next(n for n, b in enumerate(self.buffers) if b is port), set[str]()
+        for each in walk(self.instructions):
+            bodies = each.bodies if isinstance(each, Control) else ()
+            named = (*buffers_of(each), *(result for body in bodies for result in body.results))
+            if position in (roots := set(map(self.root, named))):
+                others = roots - {position} if isinstance(each, Copy) else roots
+                devices.update(self.buffers[other].device for other in others)
+        return devices.pop() if len(devices) == 1 else HOST
 
     def root(self, position: int) -> int:
         """The buffer that owns the memory of this one."""

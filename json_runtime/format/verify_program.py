@@ -143,7 +143,8 @@ def _is_sound_update(update: Update, buffers: Sequence[Buffer]) -> bool:
         return False
     state, rows, *starts = buffers
     return (
-        (rows.device, rows.dtype, len(rows.shape)) == (HOST, state.dtype, len(state.shape))
+        (rows.dtype, len(rows.shape)) == (state.dtype, len(state.shape))
+        and rows.device in (HOST, state.device)
         and update.axis < len(state.shape)
         and all((b.device, b.dtype, len(b.shape)) == (HOST, DType.INT64, 1) for b in starts)
     )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from core_ir.errors import ArtifactError, ByocError, OptionError, PluginError, RunError
 from core_ir.types import Array, DType, TensorType
-from json_runtime.device import Device, DeviceTensor, viewed
+from json_runtime.device import Device, DeviceTensor, Memory, Rows, viewed
 from json_runtime.format.artifact import Artifact
 from json_runtime.format.program import Constant, Open, Program, Scratch
 from json_runtime.format.records import described
@@ -27,6 +27,8 @@ class LoadedDevice:
 
     def __init__(self, name: str, device: Device) -> None:
         self.name, self.device = name, device
+        self.can_copy = _overrides(type(device), "copy")
+        self.can_adopt = _overrides(type(device), "adopt")
         self._is_active = self._is_open = False
         self._is_busy = self._is_lost = False
         self._in_flight: dict[str, Open] = {}
@@ -123,14 +125,24 @@ class LoadedDevice:
             self.upload(self._constants[key], array)
         return viewed(self._constants[key], TensorType.of(array))
 
-    def upload(self, target: DeviceTensor, source: Array) -> None:
-        if source.nbytes:
+    def upload(self, target: DeviceTensor, source: Memory) -> None:
+        """Copy from the host, or from a tensor that is here already."""
+        if isinstance(source, DeviceTensor):
+            self.copy(target.address, source.address, Rows(source.nbytes))
+        elif source.nbytes:
             self.call("upload", target.address, source)
 
-    def download(self, target: Array, source: DeviceTensor) -> None:
-        if target.nbytes:
+    def download(self, target: Memory, source: DeviceTensor) -> None:
+        """Copy to the host and wait, or to a caller's tensor here. A run's end waits for that."""
+        if isinstance(target, DeviceTensor):
+            self.upload(target, source)
+        elif target.nbytes:
             self._wait("download", target, source.address)
             self.synchronise()
+
+    def copy(self, target: int, source: int, rows: Rows) -> None:
+        if rows.nbytes and rows.number:
+            self.call("copy", target, source, rows)
 
     def release(self) -> None:
         if self._is_lost:
@@ -151,15 +163,25 @@ class _Loan:
 
 
 def alignment_of(name: str) -> int:
-    """The least alignment of a tensor on a device, for a build to plan with.
+    """The least alignment of a tensor on a device, for a build to plan with. A load checks it."""
+    return _stated_alignment(name, _class_to_build_for(name))
 
-    A build need not have the device's driver, and then gets the default. A load checks it again.
-    """
+
+def can_copy(name: str) -> bool:
+    """Whether a build may plan copies within a device."""
+    return _overrides(_class_to_build_for(name), "copy")
+
+
+def _class_to_build_for(name: str) -> type[Device]:
+    """A device's class. A build need not have its driver, and then plans for the defaults."""
     try:
-        device = DEVICES.find(name, None)
+        return DEVICES.find(name, None)
     except PluginError:
-        return ALIGNMENT
-    return _stated_alignment(name, device)
+        return Device
+
+
+def _overrides(device: type[Device], method: str) -> bool:
+    return getattr(device, method) is not getattr(Device, method)
 
 
 def _stated_alignment(name: str, device: type[Device]) -> int:

@@ -82,12 +82,14 @@ class Kernels:
         """Load the machine that runs the compiled Program."""
         with RUNTIMES.loading(module.runtime, self._artifact):
             self._load(module, {})
-        (symbol,) = module.symbols
-        if not isinstance(kernel := self.by_symbol[symbol].kernel, NativeKernel):
-            raise PluginError(
-                f"the runtime {module.runtime!r} gave no native kernel for {symbol!r}"
-            )
-        return kernel
+        return self._native(*module.symbols)
+
+    def _native(self, symbol: str) -> NativeKernel:
+        loaded = self.by_symbol[symbol]
+        if not isinstance(loaded.kernel, NativeKernel):
+            runtime = loaded.module.runtime
+            raise PluginError(f"the runtime {runtime!r} gave no native kernel for {symbol!r}")
+        return loaded.kernel
 
     def _start(self, name: str, device: str = HOST) -> _Started:
         if (name, device) not in self._started:
@@ -103,6 +105,8 @@ class Kernels:
 
     def _load(self, module: RuntimeModule, constants: Mapping[str, Array]) -> None:
         runtime, lock = self._start(module.runtime, module.device)
+        if module.launcher:
+            runtime.launcher = self._native(module.launcher)
         with blaming(module.runtime, f"loading {', '.join(module.symbols)}", "runtime"):
             kernels = dict(runtime.load(module, constants))
         for symbol in module.symbols:

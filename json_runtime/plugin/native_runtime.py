@@ -60,6 +60,7 @@ class _Module(ctypes.Structure):
         ("state", ctypes.c_void_p),
         ("close", ctypes.CFUNCTYPE(None, ctypes.c_void_p)),
         ("error", ctypes.c_char * 256),
+        ("launcher", ctypes.c_void_p),
     )
 
 
@@ -92,6 +93,7 @@ class NativeRuntime(Runtime):
             self.threads,
             self.device.handle if self.device else None,
             (ctypes.c_void_p * len(symbols))(),
+            launcher=self.launcher.address if self.launcher else None,
         )
         self.__modules.append(loaded)
         if status := self.__entry(ctypes.byref(loaded)):

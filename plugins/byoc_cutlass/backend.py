@@ -1,22 +1,28 @@
 """The `cutlass` backend: it takes products with their epilogues, and all that can stay on a GPU."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from byoc.backend import Backend, EachOp, Reject, Rule, Verdict
 from byoc.generated import Generated
-from byoc_cutlass.instances import LARGEST_CONV_BYTES, EpilogueActivation, Precision
-from byoc_cutlass.launches import Arch
+from byoc_cutlass.instances import EpilogueActivation, Precision
+from byoc_cutlass.modules import LARGEST_INT, Arch
 from byoc_cutlass.nvrtc import why_missing
+from byoc_cutlass.problems import LARGEST_HEAD
 from core_ir.dim import proves_at_most
 from core_ir.graph import IRModule, Node
+from core_ir.loops.ir import Kernel
 from core_ir.pattern import Match, Pattern, const, either, maybe, op, optional, value
 
+ATTENTIONS = ("Attention", "GroupQueryAttention")
 _FLOATS = ("float32", "float16")
 _LARGEST_FILTER = 32
 """CUTLASS keeps one bit of a 32-bit mask for each row and each column of a filter."""
 _ACTIVATIONS = {
-    "Relu": EpilogueActivation.RELU,
+    "Relu": EpilogueActivation.CLIP,
+    "Clip": EpilogueActivation.CLIP,
+    "HardSwish": EpilogueActivation.HARD_SWISH,
     "Gelu": EpilogueActivation.GELU_ERF,
     "Swish": EpilogueActivation.SILU,
     "Sigmoid": EpilogueActivation.SILU,
@@ -29,7 +35,11 @@ _CONV = op(
     name="product",
     dtype=_FLOATS,
     rank=4,
-    group=1,
+)
+_HEADS = value("q"), value("k"), value("v"), optional(value("mask"))
+_ATTENTION = either(
+    op("Attention", *_HEADS, name="product", dtype=_FLOATS),
+    op("GroupQueryAttention", *_HEADS, optional(value("lengths")), name="product", dtype=_FLOATS),
 )
 
 
@@ -63,6 +73,11 @@ class CutlassBackend(Backend):
         """Tuned tiles are remembered on their own, and may be measured anew."""
         return None if self.options.tune else ""
 
+    def launcher(self) -> Kernel:
+        from byoc_cutlass.launcher import launcher
+
+        return launcher()
+
     def codegen(self, module: IRModule) -> Generated:
         from byoc_cutlass.codegen import generate
 
@@ -85,6 +100,8 @@ def _with_epilogue(product: Pattern) -> Pattern:
     total = maybe("Add", product, value("residual"))
     return either(
         op("Relu", total),
+        op("Clip", total, const("low"), const("high")),
+        op("HardSwish", total),
         op("Gelu", total, approximate="none"),
         op("Swish", total, alpha=1.0),
         op("Mul", total, op("Sigmoid", total)),
@@ -112,6 +129,8 @@ def _epilogue_fits(match: Match) -> Verdict:
         return Reject("the addend and the product differ in shape")
     if "scale" in match and (match["scale"].type.size != 1 or match["scale"].rank > len(shape)):
         return Reject("the scale is not one number")
+    if any(math.isnan(match.constant(n).data.item()) for n in ("low", "high") if n in match):
+        return Reject("a bound is NaN")
     return True
 
 
@@ -137,7 +156,9 @@ def _keeps_rows(match: Match) -> Verdict:
 
 
 def _filters_fit(match: Match) -> Verdict:
-    filters = match["w"]
+    filters, groups = match["w"], match.named_nodes["product"].attrs.get("group", 1)
+    if groups != 1 and filters.shape[:2] != (groups, 1):
+        return Reject("it has groups, and is not depthwise with one filter for each channel")
     is_small = all(proves_at_most(taps, _LARGEST_FILTER) for taps in filters.shape[2:])
     if not (filters.type.is_static and is_small):
         return Reject(f"the filters are {filters.type}: symbolic, or over {_LARGEST_FILTER} wide")
@@ -147,9 +168,25 @@ def _filters_fit(match: Match) -> Verdict:
 def _images_fit(match: Match) -> Verdict:
     """Reject a convolution with a tensor of 2 GiB. Symbolic sizes are checked at run time."""
     for tensor in (match["x"], match["w"], match["product"]):
-        if proves_at_most(LARGEST_CONV_BYTES + 1, tensor.type.nbytes):
+        if proves_at_most(LARGEST_INT + 1, tensor.type.nbytes):
             return Reject(f"{tensor.type} is 2 GiB or more")
     return True
+
+
+def attention_fits(node: Node) -> Verdict:
+    """Whether the template takes an attention: its heads have fixed sizes, which registers hold."""
+    _, k, v, *_ = node.operands
+    if node.output.dtype not in _FLOATS or any(x.type.size == 0 for x in node.operands):
+        return Reject("an operand is empty, or is float64")
+    if not all(isinstance(n, int) and n <= LARGEST_HEAD for n in (k.shape[3], v.shape[3])):
+        return Reject(f"the size of a head is symbolic, or over {LARGEST_HEAD}")
+    return True
+
+
+def _attention_fits(match: Match) -> Verdict:
+    return attention_fits(match.named_nodes["product"]) and (
+        "moved" not in match or _keeps_rows(match)
+    )
 
 
 RULES = (
@@ -163,5 +200,8 @@ RULES = (
         "convolution",
         _with_epilogue(_CONV),
         lambda m: _is_one_product(m) and _filters_fit(m) and _images_fit(m) and _epilogue_fits(m),
+    ),
+    Rule(
+        "attention", either(op("Transpose", _ATTENTION, name="moved"), _ATTENTION), _attention_fits
     ),
 )

@@ -2,41 +2,48 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from byoc.generated import Argument, Generated, KernelCall, NamedConstant, Param, Result, Temporary
 from byoc.provisional import scope, track
-from byoc_cutlass.instances import GemmProblem, Precision
+from byoc_cutlass.instances import Instance, Launches, Precision
 from byoc_cutlass.kernels import CudaKernel, to_cuda
-from byoc_cutlass.products import RESHAPES, Rewritten, rewrite_products
-from byoc_cutlass.tiles import estimated_tile, measured_tiles
+from byoc_cutlass.layouts import BFLOAT16_CAST, RESHAPES, with_defined_casts
+from byoc_cutlass.problems import GemmProblem, Problem
+from byoc_cutlass.products import Rewritten, rewrite_products
+from byoc_cutlass.tiles import estimated_tile, measured_tiles, narrow_tile
+from core_ir.dim import Dim
 from core_ir.graph import Constant, Function, IRModule, Node, Origin, Value
 from core_ir.provisional import Builder, post_order
 from core_ir.types import Array
+from json_runtime import RuntimeModule
 
 log = logging.getLogger("byoc.cutlass")
 
-Key = TypeVar("Key")
-Done = TypeVar("Done")
-_VIEWS = ("Cast", "Transpose", *RESHAPES)
+_VIEWS = ("Cast", BFLOAT16_CAST, "Transpose", *RESHAPES)
 """Doing one of these again in each kernel that reads it costs less than storing its result."""
 
 
 @dataclass(frozen=True)
 class TemplateCall:
-    """A launch of a CUTLASS template, on these arguments."""
+    """A problem for a template, on these arguments: its operands, and then its result."""
 
-    problem: GemmProblem
+    problem: Problem
     arguments: tuple[Argument, ...]
+    nbytes: tuple[Dim, ...]
     origins: tuple[Origin, ...]
 
-    def call(self, symbol: str) -> KernelCall:
-        dims = tuple(size.dim for size in self.problem.sizes)
-        return KernelCall(symbol, self.arguments, dims, self.origins)
+    def calls(self, launches: Launches) -> Iterator[KernelCall]:
+        arguments = *self.arguments, Temporary(launches.scratch_bytes)
+        nbytes = *self.nbytes, launches.scratch_bytes
+        for instance, blocks, buffers, scalars in launches.each:
+            dims = blocks, *scalars, *(nbytes[n] for n in buffers)
+            yield KernelCall(
+                instance.symbol, tuple(arguments[n] for n in buffers), dims, self.origins
+            )
 
 
 class Cut:
@@ -72,12 +79,13 @@ class Cut:
                 copies[position] = value
         return copies
 
-    def _multiply(self, node: Node, problem: GemmProblem) -> None:
+    def _multiply(self, node: Node, problem: Problem) -> None:
         """Add a product's launch, after the kernels that compute its operands."""
         operands = [self._unshaped(value) for value in node.operands]
         self._compute(operands)
         arguments = (*map(self._argument, operands), self._allocate(node.output))
-        self.steps.append(TemplateCall(problem, arguments, node.origins))
+        nbytes = tuple(value.type.nbytes for value in (*operands, node.output))
+        self.steps.append(TemplateCall(problem, arguments, nbytes, node.origins))
 
     def _compute(self, values: Sequence[Value]) -> None:
         """Add the kernels that put these values in memory, unless they are there."""
@@ -116,7 +124,7 @@ class Cut:
         """Lower a part of the region to CUDA kernels, which write these results."""
         outer: dict[Argument, Argument] = {Result(n): r for n, r in enumerate(results)}
         outer |= {Param(n): self._stored[param] for n, param in enumerate(part.params)}
-        lowered = to_cuda(part)
+        lowered = to_cuda(with_defined_casts(part))
         self.constants |= lowered.constants
         self.baked |= lowered.baked
         for kernel in lowered.kernels:
@@ -154,28 +162,22 @@ def generate(module: IRModule, arch: str, precision: Precision, tune: bool) -> G
     cuts = {region.name: _cut(region, precision) for region in module.regions}
     steps = [step for cut in cuts.values() for step in cut.steps]
     problems = dict.fromkeys(step.problem for step in steps if isinstance(step, TemplateCall))
-    if tune:
-        tiles = measured_tiles(problems, arch)
-    else:
-        tiles = {problem: estimated_tile(problem, arch) for problem in problems}
-    instances = dict.fromkeys(problem.instance(tile) for problem, tile in tiles.items())
+    launches = _launches(list(problems), arch, tune)
+    instances = {
+        each.instance.symbol: each.instance for it in launches.values() for each in it.each
+    }
     kernels = {step.symbol: step for step in steps if isinstance(step, CudaKernel)}
-    log.info("%d launches of %d instances and %d kernels", len(steps), len(instances), len(kernels))
+    log.info("%d steps, of %d instances and %d kernels", len(steps), len(instances), len(kernels))
 
-    code = _on_every_core(lambda instance: instance.compile(arch), list(instances), "templates")
-    others = _on_every_core(lambda symbol: kernels[symbol].module(arch), list(kernels), "kernels")
-    launches = {p: p.module(tile, code[p.instance(tile)], arch) for p, tile in tiles.items()}
-
-    def call(step: TemplateCall | CudaKernel) -> KernelCall:
-        if isinstance(step, CudaKernel):
-            return step.call
-        (symbol,) = launches[step.problem].symbols
-        return step.call(symbol)
+    def calls(step: TemplateCall | CudaKernel) -> list[KernelCall]:
+        return (
+            [step.call] if isinstance(step, CudaKernel) else [*step.calls(launches[step.problem])]
+        )
 
     return Generated(
-        [*launches.values(), *others.values()],
+        [*_compiled(instances, arch, "templates"), *_compiled(kernels, arch, "kernels")],
         constants={name: data for cut in cuts.values() for name, data in cut.constants.items()},
-        calls={name: [call(step) for step in cut.steps] for name, cut in cuts.items()},
+        calls={name: [c for step in cut.steps for c in calls(step)] for name, cut in cuts.items()},
         baked=frozenset(n for cut in cuts.values() for n in cut.baked if n in module.constants),
     )
 
@@ -185,9 +187,25 @@ def _cut(region: Function, precision: Precision) -> Cut:
         return Cut(rewrite_products(region, precision))
 
 
-def _on_every_core(compile_: Callable[[Key], Done], keys: list[Key], what: str) -> dict[Key, Done]:
-    """Compile each key on a pool of threads. NVRTC releases the interpreter's lock."""
+def _launches(problems: Sequence[Problem], arch: str, tune: bool) -> dict[Problem, Launches]:
+    products = [problem for problem in problems if isinstance(problem, GemmProblem)]
+    if tune:
+        tiles = measured_tiles(products, arch)
+    else:
+        tiles = {problem: estimated_tile(problem, arch) for problem in products}
+    return {
+        it: it.launches(tiles[it], narrow_tile(it), arch)
+        if isinstance(it, GemmProblem)
+        else it.launches(arch)
+        for it in problems
+    }
+
+
+def _compiled(
+    kernels: Mapping[str, Instance | CudaKernel], arch: str, what: str
+) -> list[RuntimeModule]:
+    """Compile kernels on every core. NVRTC releases the interpreter's lock."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         context = copy_context()  # which says whether the cache may be used
-        compiled = pool.map(lambda key: context.copy().run(compile_, key), keys)
-        return dict(zip(track(keys, f"Compiling {what}"), compiled, strict=True))
+        modules = pool.map(lambda it: context.copy().run(it.module, arch), kernels.values())
+        return [next(modules) for _ in track(kernels, f"Compiling {what}")]

@@ -1,29 +1,42 @@
-"""The `cuda` device. All of it runs alike on a GPU's driver and on the simulator's."""
+"""The `cuda` device. All of it runs alike on NVIDIA's driver and on the simulator.
+
+`native/device.c` is the same device, for an exported library.
+"""
 
 import ctypes
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from byoc_cutlass.driver import Driver, GpuDriver, Graph, KernelLaunch
-from core_ir.errors import RunError
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from byoc_cutlass.driver import Copy2D, Cu, Driver
+from byoc_cutlass.foreign import foreign_tensor
+from byoc_cutlass.launch_queue import STATUS_BYTES, LaunchQueue
+from byoc_cutlass.modules import Arch, DeviceKernel, capability_of
+from core_ir.errors import ArtifactError, RunError
 from core_ir.types import Array
-from json_runtime import Device
-from json_runtime.provisional import POISON, address_of, align_up
+from json_runtime import Device, DeviceTensor
+from json_runtime.native import NativeForm
+from json_runtime.provisional import POISON, Rows, address_of
 
-STATUS_BYTES = 4
-LONGEST_SEQUENCE = 16
-"""The GPU works on one sequence while Python gathers the next."""
-
-_STAGING_BYTES = 8 << 20
-_KEPT_SEQUENCES = 2048
+OLDEST_DRIVER = 13000
+"""Machine code from NVRTC 13 needs a driver for CUDA 13.0."""
+ORIN = 87
+"""NVIDIA promises that machine code carries over between desktop GPUs only."""
+KEPT_SEQUENCES = 1024
+_SIMULATOR = (
+    "The simulator runs it on the CPU: load it with devices={'cuda': {'simulate': True}},"
+    " or pass --simulate"
+)
 
 
 class CudaDevice(Device):
-    """An NVIDIA GPU, or its simulator.
+    """An NVIDIA GPU, or its simulator: a stream in the primary context, which others share.
 
-    A region's launches are gathered. A sequence that comes again is replayed as a CUDA graph.
+    A region's launches are queued. A sequence that comes again is replayed as a CUDA graph.
     """
 
     @dataclass(frozen=True)
@@ -36,95 +49,163 @@ class CudaDevice(Device):
 
     def __init__(self, options: Any = None) -> None:
         super().__init__(options)
-        self.driver = _driver(self.options)
-        self.hardware = self.driver.name
-        self._gathered: list[KernelLaunch] | None = None
-        self._graphs: dict[tuple[KernelLaunch, ...], Graph | None] = {}
+        try:
+            self.driver = _driver(self.options)
+            gpu = self._find_gpu()
+        except (OSError, AttributeError, RunError) as error:
+            raise ArtifactError(
+                f"the model needs a GPU, and cannot use CUDA's driver: {error}. {_SIMULATOR}"
+            ) from error
+        self._graphs: dict[int, tuple[bytes, int] | None] = {}
+        """By the checksum of a sequence: it and its graph, or None if it has come only once."""
         self._statuses: list[tuple[ctypes.c_int32, Sequence[str]]] = []
-        self._staged = 0
-        self._acquired = ExitStack()
-        self._acquired.callback(self.driver.release)
-        with self._acquired:  # unwound only if this fails
-            self._staging = self._pinned(_STAGING_BYTES)
-            self._acquired = self._acquired.pop_all()
+        with ExitStack() as acquired:  # unwound only if this fails
+            self._context = self.driver.get("cuDevicePrimaryCtxRetain", gpu)
+            acquired.callback(self.driver.call, "cuDevicePrimaryCtxRelease_v2", gpu)
+            self.stream = self._get("cuStreamCreate", Cu.STREAM_NON_BLOCKING)
+            acquired.callback(self._call, "cuStreamDestroy_v2", self.stream)
+            self._event = self._get("cuEventCreate", Cu.EVENT_DISABLE_TIMING)
+            acquired.callback(self._call, "cuEventDestroy_v2", self._event)
+            self.queue = LaunchQueue(self.driver, self.stream)
+            self.handle, self._acquired = self.queue.address, acquired.pop_all()
+
+    @property
+    def arch(self) -> str | None:
+        """The newest architecture that the backend builds for and that this GPU runs."""
+        known = [arch for arch in get_args(Arch) if capability_of(arch) <= self.capability]
+        return max(known, key=capability_of, default=None)
 
     def allocate(self, nbytes: int) -> int:
-        return self.driver.allocate(nbytes)
+        return self._get("cuMemAlloc_v2", nbytes)
 
     def free(self, address: int) -> None:
-        self.driver.free(address)
+        self._call("cuMemFree_v2", address)
 
     def upload(self, address: int, source: Array) -> None:
-        """Copy to the device through pinned memory, which is asynchronous, and frees `source`."""
-        self._flush()
-        for start in range(0, source.nbytes, _STAGING_BYTES):
-            nbytes = min(source.nbytes - start, _STAGING_BYTES)
-            if self._staged + nbytes > _STAGING_BYTES:
-                self.synchronise()
-            stage = self._staging + self._staged
-            ctypes.memmove(stage, address_of(source) + start, nbytes)
-            self._staged = align_up(self._staged + nbytes, 256)
-            self.driver.copy_to_device(address + start, stage, nbytes)
+        """The driver has read pageable memory by the time that it returns."""
+        self.copy(address, address_of(source), Rows(source.nbytes))
 
     def download(self, target: Array, address: int) -> None:
-        self._flush()
-        self.driver.copy_to_host(address_of(target), address, target.nbytes)
+        self.copy(address_of(target), address, Rows(target.nbytes))
+
+    def copy(self, target: int, source: int, rows: Rows) -> None:
+        if rows.number == 1:
+            self._call("cuMemcpyAsync", target, source, rows.nbytes, self.stream)
+            return
+        words = np.zeros(Copy2D.WORDS, np.int64)
+        words[[Copy2D.TARGET_TYPE, Copy2D.SOURCE_TYPE]] = Cu.MEMORYTYPE_DEVICE
+        words[[Copy2D.TARGET, Copy2D.SOURCE]] = target, source
+        words[[Copy2D.WIDTH, Copy2D.HEIGHT, Copy2D.TARGET_PITCH, Copy2D.SOURCE_PITCH]] = rows
+        self._call("cuMemcpy2DAsync_v2", address_of(words), self.stream)
 
     def poison(self, address: int, nbytes: int) -> None:
-        self._flush()
-        self.driver.fill(address, POISON, nbytes)
+        self._call("cuMemsetD8Async", address, POISON, nbytes, self.stream)
 
-    def launch(self, launch: KernelLaunch) -> None:
-        """Launch a kernel: with the rest of its sequence if a region is open, and else at once."""
-        if self._gathered is None:
-            self.driver.launch(launch)
-        else:
-            self._gathered.append(launch)
-            if len(self._gathered) == LONGEST_SEQUENCE:
-                self._flush()
+    def adopt(self, tensor: object, is_written: bool) -> DeviceTensor | None:
+        if (foreign := foreign_tensor(tensor, self.stream, is_written)) is None:
+            return None
+        if foreign.tensor.nbytes:
+            attribute, ours = Cu.POINTER_ATTRIBUTE_DEVICE_ORDINAL, self.options.ordinal
+            if (
+                its := self._get("cuPointerGetAttribute", attribute, foreign.tensor.address)
+            ) != ours:
+                raise ValueError(f"it is on GPU {its}, and the model on GPU {ours}")
+        if foreign.stream is not None:
+            self._call("cuEventRecord", self._event, foreign.stream)
+            self._call("cuStreamWaitEvent", self.stream, self._event, 0)
+        return foreign.tensor
 
-    def new_status(self, messages: Sequence[str]) -> int:
-        """The address of an int in which a kernel can leave the number of one of these messages.
-
-        It is in the host's memory, so a run in which nothing fails pays no copy for it.
-        """
-        status = ctypes.c_int32.from_address(self._pinned(STATUS_BYTES))
-        status.value = 0
-        self._statuses.append((status, messages))
-        return ctypes.addressof(status)
+    def load(self, kernel: DeviceKernel) -> list[int]:
+        """Load a kernel until `release`, and return its header as the launch queue takes it."""
+        image, entry = map(
+            ctypes.create_string_buffer, (self._image(kernel), kernel.entry.encode())
+        )
+        try:
+            module = self._get("cuModuleLoadData", ctypes.addressof(image))
+            self._acquired.callback(self._call, "cuModuleUnload", module)
+            function = self._get("cuModuleGetFunction", module, ctypes.addressof(entry))
+            limit = Cu.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+        except RunError as error:
+            advice = "" if self.options.simulate else f". {_SIMULATOR}"
+            raise ArtifactError(
+                f"the {self.hardware} cannot load code for sm_{kernel.capability}: {error}{advice}"
+            ) from None
+        return kernel.header(function, self._new_status(kernel.messages) if kernel.messages else 0)
 
     def synchronise(self) -> None:
         try:
-            self._flush()
-            self.driver.synchronise()
-            self._staged = 0
+            with self._current():
+                self._flush()
+                self.driver.call("cuStreamSynchronize", self.stream)
         finally:
             self._raise_failed_check()  # which is the likely cause of any fault that followed it
 
-    def activate(self) -> None:
-        self._gathered = None  # a run that was interrupted may have left some
-
     def open(self) -> None:
-        self._gathered = []
+        """Make the context current, since the launcher submits a queue that fills up."""
+        self.driver.call("cuCtxPushCurrent_v2", self._context)
 
     def close(self) -> None:
         try:
             self._flush()
         finally:
-            self._gathered = None
+            self.driver.get("cuCtxPopCurrent_v2")
 
     def deactivate(self) -> None:
         self.synchronise()
 
     def release(self) -> None:
         self._statuses.clear()
-        with self._acquired:
+        with self._acquired, self._current():
             while self._graphs:
-                self._forget_oldest()
+                self._forget(next(iter(self._graphs)))
 
-    def _pinned(self, nbytes: int) -> int:
-        address = self.driver.allocate_pinned(nbytes)
-        self._acquired.callback(self.driver.free_pinned, address)
+    @classmethod
+    def native_form(cls, options: Options) -> NativeForm | None:
+        from byoc_cutlass.native import device_form
+
+        return None if options.simulate else device_form(options.ordinal, options.graphs)
+
+    def _find_gpu(self) -> int:
+        """Start the driver, check its version, and find the GPU's name and capability."""
+        driver, ordinal = self.driver, self.options.ordinal
+        driver.call("cuInit", 0)
+        if (version := driver.get("cuDriverGetVersion")) < OLDEST_DRIVER:
+            raise RunError(f"it is for CUDA {version // 1000}.{version % 1000 // 10}, not 13")
+        if not 0 <= ordinal < (count := driver.get("cuDeviceGetCount")):
+            raise RunError(f"it has {count} GPUs, so none has the ordinal {ordinal}")
+        gpu, name = driver.get("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", ctypes.addressof(name), len(name), gpu)
+        major = driver.get(
+            "cuDeviceGetAttribute", Cu.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu
+        )
+        minor = driver.get(
+            "cuDeviceGetAttribute", Cu.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu
+        )
+        self.hardware, self.capability = name.value.decode(), 10 * major + minor
+        return gpu
+
+    def _image(self, kernel: DeviceKernel) -> bytes:
+        """The code to load: the cubin for a GPU of its generation, and PTX for a newer one."""
+        if self.capability < kernel.capability:
+            advice = f"build it with arch={self.arch}" if self.arch else "no arch is that old"
+            raise ArtifactError(
+                f"the model was built for sm_{kernel.capability}, and the {self.hardware} is only"
+                f" sm_{self.capability}: {advice}. {_SIMULATOR}"
+            )
+        runs_cubin = self.capability // 10 == kernel.capability // 10 and self.capability != ORIN
+        return kernel.cubin if runs_cubin else kernel.ptx.encode()
+
+    def _new_status(self, messages: Sequence[str]) -> int:
+        """The address of an int in which a kernel can leave the number of one of these messages.
+
+        It is in the host's memory, so a run in which nothing fails pays no copy for it.
+        """
+        address = self._get("cuMemHostAlloc", STATUS_BYTES, Cu.MEMHOSTALLOC_DEVICEMAP)
+        self._acquired.callback(self._call, "cuMemFreeHost", address)
+        status = ctypes.c_int32.from_address(address)
+        status.value = 0
+        self._statuses.append((status, messages))
         return address
 
     def _raise_failed_check(self) -> None:
@@ -138,37 +219,69 @@ class CudaDevice(Device):
             raise RunError(failures[0])
 
     def _flush(self) -> None:
-        """Send the gathered launches to the driver, as a graph if there is one for them."""
-        if not self._gathered:
-            return
-        launches, self._gathered = tuple(self._gathered), []
-        if (graph := self._graph_of(launches)) is not None:
-            self.driver.launch_graph(graph)
-            return
-        for launch in launches:
-            self.driver.launch(launch)
+        """Send the queue to the driver, as a graph if there is one for it."""
+        try:
+            if graph := self._graph():
+                self.driver.call("cuGraphLaunch", graph, self.stream)
+            elif self.queue.contents:
+                self.queue.submit()
+        finally:
+            self.queue.clear()
 
-    def _graph_of(self, launches: tuple[KernelLaunch, ...]) -> Graph | None:
-        """The CUDA graph of a sequence, or None the first time: its sizes may never come again."""
-        if len(launches) == 1 or not self.options.graphs:
+    def _graph(self) -> int | None:
+        """The queue's CUDA graph, or None the first time: its sizes may never come again."""
+        if not self.options.graphs or not self.queue.has_several:
             return None
-        graph = None
-        if launches in self._graphs:
-            graph = self._graphs.pop(launches)
-            graph = self.driver.make_graph(launches) if graph is None else graph
-        elif len(self._graphs) == _KEPT_SEQUENCES:
-            self._forget_oldest()
-        self._graphs[launches] = graph
-        return graph
+        contents = bytes(self.queue.contents)
+        if (key := crc32(contents)) not in self._graphs:
+            if len(self._graphs) == KEPT_SEQUENCES:
+                self._forget(next(iter(self._graphs)))
+            self._graphs[key] = None
+            return None
+        known = self._graphs[key] or (contents, self._new_graph())
+        del self._graphs[key]
+        self._graphs[key] = known
+        return known[1] if known[0] == contents else None
 
-    def _forget_oldest(self) -> None:
-        if (graph := self._graphs.pop(next(iter(self._graphs)))) is not None:
-            self.driver.destroy_graph(graph)
+    def _new_graph(self) -> int:
+        # Capturing the stream would fail if another thread synchronised the device meanwhile.
+        graph, before = self.driver.get("cuGraphCreate", 0), ctypes.c_uint64()
+        try:
+            for record in self.queue.records():
+                dependencies = (ctypes.addressof(before), 1) if before else (0, 0)
+                node = self.queue.address + 8 * record
+                before.value = self.driver.get(
+                    "cuGraphAddKernelNode_v2", graph, *dependencies, node
+                )
+            return self.driver.get("cuGraphInstantiateWithFlags", graph, 0)
+        finally:
+            self.driver.call("cuGraphDestroy", graph)
+
+    def _forget(self, key: int) -> None:
+        if known := self._graphs.pop(key):
+            self.driver.call("cuGraphExecDestroy", known[1])
+
+    def _call(self, function: str, *arguments: int) -> None:
+        with self._current():
+            self.driver.call(function, *arguments)
+
+    def _get(self, function: str, *arguments: int) -> int:
+        with self._current():
+            return self.driver.get(function, *arguments)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Make our context current on this thread, since any thread may run or close a model."""
+        self.driver.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self.driver.get("cuCtxPopCurrent_v2")
 
 
 def _driver(options: CudaDevice.Options) -> Driver:
     if not options.simulate:
-        return GpuDriver(options.ordinal)
+        return Driver()
     from byoc_cutlass.simulator import SimulatedDriver
 
     return SimulatedDriver()

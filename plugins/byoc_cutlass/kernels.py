@@ -7,14 +7,15 @@ calls = [kernel.call for kernel in lowered.kernels]
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from byoc.codegen.c import Dialect
-from byoc.generated import KernelCall
+from byoc.generated import Argument, KernelCall, NamedConstant, Param, Result, Temporary
 from byoc.lowering.gpu import DeviceStep, lower_for_device
 from byoc.provisional import KernelSource, render_kernel
-from byoc_cutlass.launches import Pointer, Status, integer, kernel_module
+from byoc_cutlass.modules import NO_LIMIT, DeviceKernel, capability_of
 from byoc_cutlass.nvrtc import compile_cuda
+from core_ir.dim import Dim
 from core_ir.graph import Function
 from core_ir.loops.device import Geometry
 from core_ir.loops.ir import Kernel, Launch
@@ -22,7 +23,7 @@ from core_ir.loops.text import kernel_text
 from core_ir.types import Array
 from json_runtime import RuntimeModule
 
-_GEOMETRY = Geometry(warp=32, threads=256, shared_bytes=48 * 1024)
+_GEOMETRY = Geometry(warp=32, threads=256, shared_bytes=48 * 1024, vector_bytes=16, blocks=256)
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _CONVERSION = '$T b;\nasm("cvt.{} %0, %1;" : "={}"(b) : "{}"(a));\nreturn b;'
 
@@ -34,6 +35,7 @@ CUDA = Dialect(
     kernel='extern "C" __global__ __launch_bounds__({threads})',
     restrict="__restrict__",
     shared_memory="extern __shared__ __align__(16) char shared[];",
+    aligned="__align__({nbytes})",
     block_index="blockIdx.x",
     thread_index="threadIdx.x",
     barrier="__syncthreads();",
@@ -59,7 +61,7 @@ class CudaKernel:
     loops: Kernel
     launch: Launch
     call: KernelCall
-    """With the arguments, sizes and origins, in terms of the function that was lowered."""
+    """With the arguments, dims and origins, in terms of the function that was lowered."""
 
     @property
     def symbol(self) -> str:
@@ -67,23 +69,14 @@ class CudaKernel:
 
     def module(self, arch: str) -> RuntimeModule:
         """Compile the kernel for an architecture."""
-        source, launch, call = self.source, self.launch, self.call
+        source, launch, loops = self.source, self.launch, self.loops
         ptx, cubin = compile_cuda(source.text, arch)
-        pointers = map(Pointer, range(len(call.arguments)))
-        return kernel_module(
-            self.symbol,
-            arch=arch,
-            cubin=cubin,
-            ptx=ptx,
-            entry=source.entry,
-            grid=[launch.blocks],
-            block=[launch.threads],
-            parameters=[*pointers, *map(integer, call.dims), Status()],
-            sizes=call.dims,
-            shared_bytes=launch.shared_bytes,
-            messages=source.messages,
-            sources={"cu": source.text, "loops": kernel_text(source.entry, self.loops)},
+        kernel = DeviceKernel(
+            *(capability_of(arch), cubin, ptx, source.entry, launch.threads, launch.shared_bytes),
+            *((NO_LIMIT,) * len(loops.buffers), (NO_LIMIT,) * len(loops.sizes), source.messages),
         )
+        sources = {"cu": source.text, "loops": kernel_text(source.entry, loops)}
+        return kernel.module(self.symbol, sources)
 
 
 @dataclass(frozen=True)
@@ -97,11 +90,17 @@ class CudaFunction:
 def to_cuda(function: Function) -> CudaFunction:
     """Lower and render a function whose nodes all pass `why_sequential`. Tensors are row-major."""
     lowered = lower_for_device(function, _GEOMETRY)
-    return CudaFunction(tuple(map(_kernel, lowered.steps)), lowered.constants, lowered.baked)
+    nbytes: dict[Argument, Dim] = {NamedConstant(n): x.nbytes for n, x in lowered.constants.items()}
+    nbytes |= {Param(n): value.type.nbytes for n, value in enumerate(function.params)}
+    nbytes |= {Result(n): value.type.nbytes for n, value in enumerate(function.results)}
+    kernels = tuple(_kernel(step, nbytes) for step in lowered.steps)
+    return CudaFunction(kernels, lowered.constants, lowered.baked)
 
 
-def _kernel(step: DeviceStep) -> CudaKernel:
+def _kernel(step: DeviceStep, nbytes: Mapping[Argument, Dim]) -> CudaKernel:
     source = render_kernel(step.kernel, CUDA)
-    module = (source.text, source.messages, step.launch.blocks, step.kernel.sizes)
-    symbol = f"loops_{hashlib.sha256(repr(module).encode()).hexdigest()[:16]}"
-    return CudaKernel(source, step.kernel, step.launch, step.step.call(symbol))
+    module = (source.text, source.messages, step.launch.shared_bytes)
+    call = step.step.call(f"loops_{hashlib.sha256(repr(module).encode()).hexdigest()[:16]}")
+    extents = (x.nbytes if isinstance(x, Temporary) else nbytes[x] for x in call.arguments)
+    dims = (step.launch.blocks, *call.dims, *extents)
+    return CudaKernel(source, step.kernel, step.launch, replace(call, dims=dims))

@@ -2,108 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-import numpy as np
-
-from byoc.generated import derived_name
-from byoc_cutlass.backend import RULES, activation_of
-from byoc_cutlass.instances import WIDE_ACCESS, GemmProblem, Precision
+from byoc_cutlass.backend import ATTENTIONS, RULES, activation_of, attention_fits
+from byoc_cutlass.instances import Precision
+from byoc_cutlass.layouts import STORED_AS, LayoutBuilder, dense_strides
+from byoc_cutlass.problems import (
+    HALF_PRECISIONS,
+    WIDE_ACCESS,
+    AttentionProblem,
+    DepthwiseProblem,
+    Epilogue,
+    GemmProblem,
+    Problem,
+)
 from core_ir.dim import Dim, product
 from core_ir.graph import Constant, Function, Node, Value
 from core_ir.pattern import Match, matches
-from core_ir.provisional import Builder, evaluate_op, origins_of, rewired, without_dead_nodes
+from core_ir.provisional import origins_of, rewired, without_dead_nodes
 from core_ir.rewrite import expand_composites, inline_fused
 from core_ir.types import DType, Shape, TensorType
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _BATCH_AXES = 2
-
-
-def dense_strides(shape: Shape) -> tuple[Dim, ...]:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-class LayoutBuilder(Builder):
-    """Builds changes of layout and of element type, each once, and cancels inverse ones.
-
-    A change of a constant is made now. If each convolution asks for its operands with channels
-    last, and turns its result back, nothing is left between two of them. The same goes for float16.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.baked: set[str] = set()
-        self._producers: dict[Value, Node] = {}
-        self._changes: dict[object, Value] = {}
-
-    def append(self, node: Node) -> None:
-        self.nodes.append(node)
-        self._producers.update(dict.fromkeys(node.outputs, node))
-
-    def changed(self, op: str, x: Value, **attrs: Any) -> Value:
-        """Apply a unary op, unless that has been done already. On a constant it is folded."""
-        key = (op, x, repr(attrs))
-        if key not in self._changes:
-            if isinstance(x, Constant):
-                self._changes[key] = self._folded(op, x, attrs)
-            else:
-                node = self.node(op, [x], attrs)
-                self._changes[key], self._producers[node.output] = node.output, node
-        return self._changes[key]
-
-    def transposed(self, x: Value, perm: Sequence[int]) -> Value:
-        x, inner = self._before_transposing(x)
-        whole = tuple(inner[axis] for axis in perm)
-        return x if whole == tuple(range(x.rank)) else self.changed("Transpose", x, perm=whole)
-
-    def converted(self, x: Value, dtype: DType) -> Value:
-        """Convert `x` to a type, before any views, so that they remain views of what is stored."""
-        views: list[Node] = []
-        while x.dtype != dtype and (view := self._producer(x, "Transpose", *RESHAPES)):
-            views.append(view)
-            (x,) = view.operands
-        widening = self._producer(x, "Cast")
-        if widening and widening.operands[0].dtype == dtype == DType.FLOAT16:
-            (x,) = widening.operands
-        if x.dtype != dtype:
-            x = self.changed("Cast", x, to=dtype)
-        for view in reversed(views):
-            x = self.changed(view.op, x, **view.attrs)
-        return x
-
-    def strided(self, x: Value) -> tuple[Value, tuple[Dim, ...]]:
-        """A dense tensor that holds the elements of `x`, and the stride in it of each axis."""
-        source, perm = self._before_transposing(x)
-        strides = dense_strides(source.shape)
-        return source, tuple(strides[axis] for axis in perm)
-
-    def _before_transposing(self, x: Value) -> tuple[Value, tuple[int, ...]]:
-        node = self._producer(x, "Transpose")
-        return (node.operands[0], node.attrs["perm"]) if node else (x, tuple(range(x.rank)))
-
-    def _producer(self, x: Value, *ops: str) -> Node | None:
-        node = self._producers.get(x)
-        return node if node and node.op in ops else None
-
-    def _folded(self, op: str, x: Constant, attrs: dict[str, Any]) -> Constant:
-        self.baked.add(x.name)
-        data = np.array(evaluate_op(op, [x.data], attrs)[0], order="C", copy=None)
-        return Constant.of(derived_name(x.name.partition("#")[0], data), data)
 
 
 @dataclass(frozen=True)
 class Rewritten:
     function: Function
-    problems: Mapping[Node, GemmProblem]
-    """The nodes that are launches of a template. All others are defined ops."""
+    problems: Mapping[Node, Problem]
+    """The nodes that a template solves. All others are generated kernels."""
     baked: set[str]
 
 
 def rewrite_products(region: Function, precision: Precision) -> Rewritten:
     """Replace each product and its epilogue by one node, between the changes of layout it needs."""
-    region = expand_composites(inline_fused(region), lambda node: node.op in ("Gemm", "Attention"))
+    region = expand_composites(inline_fused(region), _hides_products)
     found = _find_products(region)
     rewriter = _Rewriter(precision)
     for node in region.nodes:
@@ -114,6 +48,11 @@ def rewrite_products(region: Function, precision: Precision) -> Rewritten:
     results = [rewriter.renamed.get(value, value) for value in region.results]
     function = without_dead_nodes(rewriter.function(region.name, region.params, results))
     return Rewritten(function, rewriter.problems, rewriter.baked)
+
+
+def _hides_products(node: Node) -> bool:
+    """Whether a composite op must be taken apart, for a template to get its products."""
+    return not attention_fits(node) if node.op in ATTENTIONS else node.op in ("Gemm", "MatMulNBits")
 
 
 def _find_products(region: Function) -> dict[Node, Match]:
@@ -150,11 +89,10 @@ class _Factor(NamedTuple):
     def dense(x: Value) -> "_Factor":
         return _Factor(x.shape, x, dense_strides(x.shape))
 
-    def batch_strides(self, axes: int) -> list[Dim]:
-        """The strides of the batch's axes, with 0 for each that it broadcasts along."""
-        own = zip(self.shape[:-2], self.strides, strict=False)
-        strides = [0 if extent == 1 else stride for extent, stride in own]
-        return [0] * (axes - len(strides)) + strides
+    def broadcast_strides(self, rank: int) -> list[Dim]:
+        """Its strides in a tensor of this rank, with 0 for each axis that it broadcasts along."""
+        own = zip(self.shape, self.strides, strict=True)
+        return [0] * (rank - len(self.shape)) + [0 if n == 1 else stride for n, stride in own]
 
 
 class _Rewriter(LayoutBuilder):
@@ -163,7 +101,7 @@ class _Rewriter(LayoutBuilder):
     def __init__(self, precision: Precision) -> None:
         super().__init__()
         self.renamed: dict[Value, Value] = {}
-        self.problems: dict[Node, GemmProblem] = {}
+        self.problems: dict[Node, Problem] = {}
         self._precision = precision
 
     def keep(self, node: Node) -> None:
@@ -175,42 +113,47 @@ class _Rewriter(LayoutBuilder):
 
     def replace(self, match: Match) -> None:
         self.origins = origins_of(match.nodes)
-        is_conv = match.named_nodes["product"].op == "Conv"
-        self.renamed[match.root.output] = (self._conv if is_conv else self._gemm)(match)
+        rewrite = {"Conv": self._conv, "MatMul": self._gemm}.get(match.named_nodes["product"].op)
+        self.renamed[match.root.output] = (rewrite or self._attention)(match)
 
     def _conv(self, match: Match) -> Value:
         """Rewrite a convolution with channels last, padded with zeros to the widest access."""
-        wide = WIDE_ACCESS[self._precision_of(match)]
-        operands = self._operands(match, "x", "w", "bias", "residual")
+        precision, epilogue = self._precision_of(match), self._epilogue(match)
+        window = match.named_nodes["product"].attrs
+        operands = self._operands(match, precision, "x", "w", "bias", "residual")
+        is_depthwise = window.get("group", 1) != 1
         for name in [name for name in operands if name != "bias"]:
-            operands[name] = self.transposed(operands[name], _TO_CHANNELS_LAST)
-        if padding := -match["w"].shape[1] % wide:
+            order = (1, 2, 3, 0) if name == "w" and is_depthwise else _TO_CHANNELS_LAST
+            operands[name] = self.transposed(operands[name], order)
+        if not is_depthwise and (padding := -match["w"].shape[1] % WIDE_ACCESS[precision]):
             for name in ("x", "w"):
                 operands[name] = self.changed("Pad", operands[name], pads=(*[0] * 7, padding))
         batch, filters, rows, columns = match["product"].shape
-        window = match.named_nodes["product"].attrs
-        result = self._launch(
-            match,
-            list(operands.values()),
-            (batch, rows, columns, filters),
-            template="conv",
-            batch=1,
-            rows=batch * rows * columns,
-            columns=filters,
-            extents=(
-                *(*operands["x"].shape, *operands["w"].shape[:3], rows, columns),
-                *(*window["pads"][:2], *window["strides"], *window["dilations"]),
-            ),
-            strides=(),
-            operand_alignment=wide,
-            output_alignment=_alignment(wide, filters),
-            b_is_row_major=False,
+        shape, taps = (batch, rows, columns, filters), match["w"].shape[2:]
+        parameters = (
+            *(*operands["x"].shape, *taps, rows, columns),
+            *(*window["pads"][:2], *window["strides"], *window["dilations"]),
         )
-        return self.transposed(result, _TO_CHANNELS_FIRST)
+        node = self._node(match, list(operands.values()), shape)
+        if is_depthwise:
+            self.problems[node] = DepthwiseProblem(precision, epilogue, shape, parameters)
+        else:
+            self.problems[node] = GemmProblem(
+                *("conv", precision, epilogue, 1, batch * rows * columns, filters),
+                depth=operands["x"].shape[3],
+                taps=cast(int, product(taps)),
+                parameters=(filters, *parameters),
+                nbytes=_nbytes(node),
+                b_is_row_major=False,
+                operand_counts=(),
+                output_counts=(filters,),
+            )
+        return self.transposed(self._result(match, node), _TO_CHANNELS_FIRST)
 
     def _gemm(self, match: Match) -> Value:
         """Rewrite a matrix product. Transposing a factor or the result only changes strides."""
-        a, b, *addends = self._operands(match, "a", "b", "bias", "residual").values()
+        precision = self._precision_of(match)
+        a, b, *addends = self._operands(match, precision, "a", "b", "bias", "residual").values()
         *batch, m, n = match["product"].shape
         k = a.shape[-1]
         left, right = self._left(a), self._right(b)
@@ -222,21 +165,57 @@ class _Rewriter(LayoutBuilder):
         b_stride = right.strides[-2 if is_row_major else -1]
         of_a, of_b = (outer.a, inner.a, rows.a), (outer.b, inner.b, b_stride)
         of_d = (outer.d, inner.d, rows.d)
-        wide = WIDE_ACCESS[self._precision_of(match)]
-        return self._launch(
-            match,
-            [left.source, right.source, *addends],
-            match.root.output.shape,
-            template="gemm",
-            batch=outer.extent * inner.extent,
-            rows=rows.extent,
-            columns=n,
-            extents=(rows.extent, n, k, inner.extent),
-            strides=(*of_a, *of_b, *of_d),
-            operand_alignment=_alignment(wide, k, n if is_row_major else k, *of_a, *of_b),
-            output_alignment=_alignment(wide, n, *of_d),
+        node = self._node(match, [left.source, right.source, *addends], match.root.output.shape)
+        self.problems[node] = GemmProblem(
+            *(
+                "gemm",
+                precision,
+                self._epilogue(match),
+                outer.extent * inner.extent,
+                rows.extent,
+                n,
+            ),
+            depth=k,
+            taps=1,
+            parameters=(*of_a, *of_b, *of_d, rows.extent, n, k, inner.extent),
+            nbytes=_nbytes(node),
             b_is_row_major=is_row_major,
+            operand_counts=(k, n if is_row_major else k, *of_a, *of_b),
+            output_counts=(n, *of_d),
         )
+        return self._result(match, node)
+
+    def _attention(self, match: Match) -> Value:
+        """Rewrite attention. It reads its operands by strides, and so a cache where it lies."""
+        precision, keys = self._precision_of(match), self.renamed.get(match["k"], match["k"])
+        is_cached = self.memory_of(keys) is not keys and keys.dtype == DType.FLOAT32
+        if is_cached and precision in HALF_PRECISIONS:
+            precision = "tf32"  # narrowing the cache would read all of it once more in each run
+        q, k, v = map(self._left, self._operands(match, precision, "q", "k", "v").values())
+        operands, of_mask = [q.source, k.source, v.source], list[Dim]((0, 0, 0, 0))
+        for mask in self._operands(match, "fp32", "mask").values():
+            factor = _Factor(mask.shape, *self.strided(mask))
+            operands.append(factor.source)
+            of_mask = factor.broadcast_strides(4)
+        if "lengths" in match:
+            operands.append(self.renamed.get(match["lengths"], match["lengths"]))
+        strides = (q.strides, k.strides, v.strides, _result_strides(match))
+        node = self._node(match, operands, match.root.output.shape)
+        self.problems[node] = AttentionProblem(
+            precision,
+            batch=q.shape[0],
+            heads=q.shape[1],
+            key_heads=k.shape[1],
+            queries=q.shape[2],
+            keys=k.shape[2],
+            depth=cast(int, k.shape[3]),
+            width=cast(int, v.shape[3]),
+            strides=(*(stride for each in strides for stride in each[:3]), *of_mask),
+            has_mask="mask" in match,
+            has_lengths="lengths" in match,
+            **match.named_nodes["product"].attrs,
+        )
+        return self._result(match, node)
 
     def _left(self, a: Value) -> _Factor:
         """The left factor, made dense unless its rows are contiguous."""
@@ -259,30 +238,31 @@ class _Rewriter(LayoutBuilder):
     def _precision_of(self, match: Match) -> Precision:
         return "fp16" if match["product"].dtype == DType.FLOAT16 else self._precision
 
-    def _operands(self, match: Match, *names: str) -> dict[str, Value]:
-        dtype = DType.FLOAT16 if self._precision_of(match) == "fp16" else DType.FLOAT32
-        present = {name: match[name] for name in names if name in match}
-        return {name: self.converted(self.renamed.get(x, x), dtype) for name, x in present.items()}
+    def _operands(self, match: Match, precision: Precision, *names: str) -> dict[str, Value]:
+        present = {
+            name: self.renamed.get(match[name], match[name]) for name in names if name in match
+        }
+        return {name: self.converted(x, STORED_AS[precision]) for name, x in present.items()}
 
-    def _launch(self, match: Match, operands: list[Value], shape: Shape, **fields: Any) -> Value:
-        """Add the node of a template's launch, and return its result in the type of the match's."""
+    def _epilogue(self, match: Match) -> Epilogue:
+        names = {"scale": "alpha", "low": "low", "high": "high"}
+        numbers = {field: match.constant(name) for name, field in names.items() if name in match}
+        self.baked.update(constant.name for constant in numbers.values())
+        values = {field: float(constant.data.item()) for field, constant in numbers.items()}
+        return Epilogue("bias" in match, "residual" in match, activation_of(match), **values)
+
+    def _node(self, match: Match, operands: list[Value], shape: Shape) -> Node:
+        """Add the node that a template solves. Its result has the type of its first operand."""
         result = Value(match.root.output.name, TensorType(operands[0].dtype, shape))
-        node = Node("cutlass", tuple(operands), (result,), origins=self.origins)
-        self.append(node)
-        alpha = 1.0
-        if "scale" in match:
-            alpha = float(match.constant("scale").data.item())
-            self.baked.add(match["scale"].name)
-        self.problems[node] = GemmProblem(
-            precision=self._precision_of(match),
-            nbytes=tuple(value.type.nbytes for value in (*operands, result)),
-            has_bias="bias" in match,
-            has_residual="residual" in match,
-            activation=activation_of(match),
-            alpha=alpha,
-            **fields,
-        )
-        return self.converted(result, match.root.output.dtype)
+        self.append(node := Node("cutlass", tuple(operands), (result,), origins=self.origins))
+        return node
+
+    def _result(self, match: Match, node: Node) -> Value:
+        return self.converted(node.output, match.root.output.dtype)
+
+
+def _nbytes(node: Node) -> tuple[Dim, ...]:
+    return tuple(value.type.nbytes for value in (*node.operands, node.output))
 
 
 def _result_strides(match: Match) -> list[Dim]:
@@ -298,7 +278,7 @@ def _axes(batch: Sequence[Dim], m: Dim, a: _Factor, b: _Factor, d: Sequence[Dim]
 
     So matrices that share their `b` become one tall one.
     """
-    of_batch = map(_Axis, batch, a.batch_strides(len(batch)), b.batch_strides(len(batch)), d)
+    of_batch = map(_Axis, batch, *(each.broadcast_strides(len(batch) + 2) for each in (a, b)), d)
     axes = [_Axis(m, a.strides[-2], 0, d[-2])]
     for axis in reversed([axis for axis in of_batch if axis.extent != 1]):
         inner = axes[-1]
@@ -307,8 +287,3 @@ def _axes(batch: Sequence[Dim], m: Dim, a: _Factor, b: _Factor, d: Sequence[Dim]
         else:
             axes.append(axis)
     return axes[::-1]
-
-
-def _alignment(wide: int, *counts: Dim) -> int:
-    """The elements in one access: `wide` if that divides every count, and else 1."""
-    return wide if all(count % wide == 0 for count in counts) else 1

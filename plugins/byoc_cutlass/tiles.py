@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
@@ -10,15 +10,13 @@ import numpy as np
 
 from byoc.cache import DiskCache
 from byoc.provisional import track
-from byoc_cutlass.device import LONGEST_SEQUENCE, CudaDevice
-from byoc_cutlass.instances import WIDE_ACCESS, GemmProblem, Precision, Tile
-from byoc_cutlass.runtime import CudaRuntime
+from byoc_cutlass.device import CudaDevice
+from byoc_cutlass.instances import MULTIPROCESSORS, Instance, Precision
+from byoc_cutlass.modules import DeviceKernel
+from byoc_cutlass.problems import WIDE_ACCESS, GemmProblem, Tile
 from core_ir.dim import Dim, evaluate, symbols
 from core_ir.errors import ArtifactError, OptionError
-from json_runtime import DeviceTensor
 
-MULTIPROCESSORS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90": 132}
-"""Those of an A100, an RTX 3090, an RTX 4090 and an H100."""
 TYPICAL_SIZE = 32
 """What each symbolic size is taken to be."""
 
@@ -32,11 +30,12 @@ _CANDIDATES: dict[Precision, tuple[Tile, ...]] = {
         Tile((64, 64, 32), (32, 32, 32), 4),
     ),
 }
+_CANDIDATES["bf16"] = _CANDIDATES["fp16"]
 log = logging.getLogger("byoc.cutlass")
 _TILES = DiskCache("cutlass-tiles")
 _FILLER = 0x3C
 """A byte that makes an ordinary number of each element type."""
-_LAUNCHES, _ROUNDS = LONGEST_SEQUENCE - 1, 5
+_LAUNCHES, _ROUNDS = 16, 5
 """The first two rounds load the code and make its graph, and so are never the fastest."""
 
 
@@ -46,8 +45,12 @@ def candidates(problem: GemmProblem) -> tuple[Tile, ...]:
     Narrow accesses take a predicate each, which leaves a large tile short of registers.
     """
     tiles = _CANDIDATES[problem.precision]
-    narrowest = min(problem.operand_alignment, problem.output_alignment)
-    return tiles if narrowest == WIDE_ACCESS[problem.precision] else tiles[-1:]
+    return tiles if min(problem.alignments) == WIDE_ACCESS[problem.precision] else tiles[-1:]
+
+
+def narrow_tile(problem: GemmProblem) -> Tile:
+    """The tile of a run whose open sizes turn out not to be aligned."""
+    return _CANDIDATES[problem.precision][-1]
 
 
 def estimated_tile(problem: GemmProblem, arch: str) -> Tile:
@@ -77,6 +80,7 @@ def measured_tiles(problems: Collection[GemmProblem], arch: str) -> dict[GemmPro
 class _Tuner:
     def __init__(self, arch: str, cleanup: ExitStack) -> None:
         self._arch, self._cleanup = arch, cleanup
+        self._headers: dict[Instance, list[int]] = {}
 
     def best(self, problem: GemmProblem) -> Tile:
         tiles = candidates(problem)
@@ -84,7 +88,7 @@ class _Tuner:
         best = _TILES.recall(key, Tile) if len(tiles) > 1 else tiles[0]
         if best is None:
             seconds = {tile: self._seconds(problem, tile) for tile in tiles}
-            log.debug("%s %s: %s", problem.template, problem.extents, seconds)
+            log.debug("%s %s: %s", problem.template, problem.parameters, seconds)
             best = min(tiles, key=seconds.__getitem__)
             _TILES.remember(key, best)
         return best
@@ -99,34 +103,38 @@ class _Tuner:
         self._cleanup.callback(device.release)
         return device
 
-    @cached_property
-    def _runtime(self) -> CudaRuntime:
-        runtime = CudaRuntime(threads=1)
-        runtime.device = self._device
-        return runtime
-
     def _seconds(self, problem: GemmProblem, tile: Tile) -> float:
-        runtime = self._runtime
-        module = problem.module(tile, problem.instance(tile).compile(self._arch), self._arch)
-        (kernel,) = runtime.load(module, {}).values()
-        assert callable(kernel)
-        dims = [typical(size.dim) for size in problem.sizes]
+        launches = problem.launches(tile, narrow_tile(problem), self._arch)
+        nbytes = list(map(typical, (*problem.nbytes, launches.scratch_bytes)))
         with ExitStack() as allocations:
-            buffers = [self._buffer(typical(nbytes), allocations) for nbytes in problem.nbytes]
-            return min(self._round(lambda: kernel(buffers, dims)) for _ in range(_ROUNDS))
+            addresses = [self._buffer(each, allocations) for each in nbytes]
+            calls = [
+                (
+                    self._header(instance),
+                    [addresses[n] for n in buffers],
+                    [*map(typical, (blocks, *scalars)), *(nbytes[n] for n in buffers)],
+                )
+                for instance, blocks, buffers, scalars in launches.each
+                if typical(blocks)
+            ]
+            return min(self._round(calls) for _ in range(_ROUNDS))
 
-    def _buffer(self, nbytes: int, allocations: ExitStack) -> DeviceTensor:
+    def _header(self, instance: Instance) -> list[int]:
+        if instance not in self._headers:
+            kernel = DeviceKernel.of(instance.module(self._arch))
+            self._headers[instance] = self._device.load(kernel)
+        return self._headers[instance]
+
+    def _buffer(self, nbytes: int, allocations: ExitStack) -> int:
         address = self._device.allocate(max(nbytes, 1))
         allocations.callback(self._device.free, address)
-        self._device.driver.fill(address, _FILLER, nbytes)
-        return DeviceTensor(address, np.dtype(np.uint8), (nbytes,), nbytes)
+        self._device.upload(address, np.full(max(nbytes, 1), _FILLER, np.uint8))
+        return address
 
-    def _round(self, launch: Callable[[], object]) -> float:
-        """The seconds of one launch. They are gathered until `close`, so Python is not timed."""
-        self._device.open()
-        for _ in range(_LAUNCHES):
-            launch()
+    def _round(self, calls: Sequence[tuple[list[int], list[int], list[int]]]) -> float:
+        """The seconds of one solution. Launches wait in the queue, so Python is not timed."""
+        for call in [*calls] * _LAUNCHES:
+            self._device.queue.record(*call)
         start = time.perf_counter()
-        self._device.close()
         self._device.synchronise()
         return (time.perf_counter() - start) / _LAUNCHES

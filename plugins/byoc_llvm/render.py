@@ -59,7 +59,7 @@ def render(kernel: ir.Kernel, cpu: Cpu) -> Rendered:
         entry = _parallel_entry(kernel, cpu.level, loop)
     else:
         body.block(kernel.body)
-        entry = _serial_entry()
+        entry = _serial_entry(kernel)
     body.f.do("ret i32 0")
     parameters = [
         f"ptr {'' if buffer in kernel.overlapping else 'noalias '}%{buffer.name}"
@@ -87,10 +87,13 @@ def _task(kernel: ir.Kernel) -> FunctionText:
     return f
 
 
-def _serial_entry() -> FunctionText:
+def _serial_entry(kernel: ir.Kernel) -> FunctionText:
     f = FunctionText()
-    status = f.named(f"call i32 @task(ptr {_closure(f)}, i64 0, i64 1)")
-    f.do(f"ret i32 {status}")
+    if kernel.is_raw:
+        start = "@body(ptr %buffers, ptr %sizes, ptr %context"
+    else:
+        start = f"@task(ptr {_closure(f)}"
+    f.do(f"ret i32 {f.named(f'call i32 {start}, i64 0, i64 1)')}")
     return f
 
 

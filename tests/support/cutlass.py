@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 
 import byoc
-from byoc_cutlass.launches import RUNTIME, kernel_of
+from byoc_cutlass.modules import RUNTIME, DeviceKernel
 from core_ir.text import parse
 from support.passes import main
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
 
 networks = SimpleNamespace(**runpy.run_path(str(BENCHMARKS / "networks.py")))
 
@@ -53,7 +53,7 @@ def assert_close(got, expected, precision):
 
 def kernels_of(artifact):
     """By their entries."""
-    kernels = (kernel_of(module) for module in artifact.modules if module.runtime == RUNTIME)
+    kernels = (DeviceKernel.of(module) for module in artifact.modules if module.runtime == RUNTIME)
     return {kernel.entry: kernel for kernel in kernels}
 
 

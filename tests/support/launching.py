@@ -1,5 +1,6 @@
 """Launching one kernel in the simulator, through the `cuda` device and runtime."""
 
+from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import byoc
 from byoc_cutlass import nvrtc, simulator
 from byoc_cutlass.device import CudaDevice
-from byoc_cutlass.launches import Pointer, kernel_module
+from byoc_cutlass.modules import NO_LIMIT, DeviceKernel, capability_of, scalar_limits
 from byoc_cutlass.runtime import CudaRuntime
+from byoc_cutlass.simulator.launches import Span
 from json_runtime import DeviceTensor
 
 _MISSING = nvrtc.why_missing() or simulator.why_missing()
@@ -35,12 +37,32 @@ def lookup_artifact(arch="sm_80", **options):
     return byoc.partition_and_build(model, targets=[f"cutlass:arch={arch}"], **options)
 
 
-def module_of(source, entry, buffers, *, scalars=(), arch="sm_80", grid=(1,), block=(32,), **more):
-    """`source` is CUDA C++ or PTX. The kernel takes `buffers` pointers, and then `scalars`."""
+class SharedGpu(simulator.SimulatedDriver):
+    """One simulator for a test and the models that it loads. It counts calls and transfers."""
+
+    @classmethod
+    def installed(cls, monkeypatch):
+        gpu = cls()
+        gpu.calls, gpu.bytes_crossed = Counter(), 0
+        monkeypatch.setattr(simulator, "SimulatedDriver", lambda: gpu)
+        return gpu
+
+    def call(self, name, *arguments):
+        self.calls[name] += 1
+        if name == "cuMemcpyAsync" and not all(self._holds(Span(at, 1)) for at in arguments[:2]):
+            self.bytes_crossed += arguments[2]
+        super().call(name, *arguments)
+
+
+def module_of(source, entry, buffers, *, arch="sm_80", threads=32, shared_bytes=0, **limits):
+    """`source` is CUDA C++ or PTX. The kernel takes `buffers` pointers, and then its scalars."""
     ptx, cubin = (source, b"") if ".entry" in source else nvrtc.compile_cuda(source, arch)
-    parameters = [*map(Pointer, range(buffers)), *scalars]
-    code = {"arch": arch, "cubin": cubin, "ptx": ptx, "entry": entry}
-    return kernel_module("kernel", grid=grid, block=block, parameters=parameters, **code, **more)
+    limits = {
+        "buffer_limits": (NO_LIMIT,) * buffers,
+        "scalar_limits": scalar_limits(ptx, entry, buffers),
+    } | limits
+    kernel = DeviceKernel(capability_of(arch), cubin, ptx, entry, threads, shared_bytes, **limits)
+    return kernel.module("kernel", {})
 
 
 @contextmanager
@@ -53,9 +75,13 @@ def simulated(**options):
 
 
 def loaded(device, module):
+    """A function of tensors, scalars and the number of blocks, which queues a launch."""
     runtime = CudaRuntime(threads=1)
     runtime.device = device
-    return runtime.load(module, {})["kernel"]
+    kernel = runtime.load(module, {})["kernel"]
+    return lambda tensors, scalars=(), blocks=1: kernel(
+        tensors, [blocks, *scalars, *(tensor.nbytes for tensor in tensors)]
+    )
 
 
 def uploaded(device, array):
@@ -64,13 +90,15 @@ def uploaded(device, array):
     return DeviceTensor(address, array.dtype, array.shape, array.nbytes)
 
 
-def launch(source, entry, *arrays, dims=(), **description):
+def launch(source, entry, *arrays, scalars=(), blocks=1, **description):
     """The arrays as the kernel leaves them."""
     results = [array.copy() for array in arrays]
     with simulated() as device:
         kernel = loaded(device, module_of(source, entry, len(arrays), **description))
         tensors = [uploaded(device, array) for array in results]
-        kernel(tensors, dims)
+        device.open()
+        kernel(tensors, scalars, blocks)
+        device.close()
         for result, tensor in zip(results, tensors, strict=True):
             device.download(result, tensor.address)
         device.synchronise()

@@ -41,6 +41,8 @@ class Dialect:
     """The qualifier of a pointer into the memory that a block shares."""
     shared_memory: str | None = None
     """Declares that memory as `char shared[]`, aligned to 8 bytes. `{nbytes}` is its size."""
+    aligned: str | None = None
+    """The attribute that aligns a struct to `{nbytes}`. Vectors are loaded and stored as those."""
     block_index: str | None = None
     thread_index: str | None = None
     barrier: str | None = None

@@ -150,15 +150,41 @@ class _GridBody(FunctionBody):
             case ir.Share(buffer, _, offset):
                 pointer = _words(self._dialect.shared_space, f"{element_type(buffer.dtype)} *")
                 self.lines.add(f"{pointer}const {buffer.name} = ({pointer})(shared + {offset});")
+            case ir.Store(buffer, offset, ir.Variable(lanes=lanes) as vector) if lanes > 1:
+                self.lines.add(f"{self._vector_at(vector, (buffer, offset))} = {vector.name};")
             case _:
                 super().statement(statement)
 
     def expression(self, expr: Expr, operands: list[str]) -> str:
-        if not isinstance(expr, ir.Exchange):
-            return super().expression(expr, operands)
-        narrowing = f"({value_type(expr.dtype)})" if expr.dtype.itemsize < 4 else ""
-        shuffle = self._dialect.spelling("shuffle", value=operands[0], distance=expr.distance)
-        return narrowing + shuffle
+        match expr:
+            case ir.Exchange(distance=distance):
+                narrowing = f"({value_type(expr.dtype)})" if expr.dtype.itemsize < 4 else ""
+                shuffle = self._dialect.spelling("shuffle", value=operands[0], distance=distance)
+                return narrowing + shuffle
+            case ir.Shuffle(picks=(lane,)):
+                return f"{operands[0]}.lane[{lane}]"
+            case ir.Vector():
+                return "{{" + ", ".join(operands) + "}}"
+            case ir.Variable():
+                return expr.name
+            case ir.Load() if expr.lanes > 1:
+                return self._vector_at(expr, (expr.buffer, expr.offset), "const")
+        return super().expression(expr, operands)
+
+    def type_of(self, expr: Expr) -> str:
+        if expr.lanes == 1:
+            return super().type_of(expr)
+        name, lanes = (
+            f"{expr.dtype}x{expr.lanes}",
+            f"{element_type(expr.dtype)} lane[{expr.lanes}];",
+        )
+        aligned = self._dialect.spelling("aligned", nbytes=expr.lanes * expr.dtype.itemsize)
+        self._arithmetic.helpers[name] = f"typedef struct {aligned} {{ {lanes} }} {name};"
+        return name
+
+    def _vector_at(self, like: Expr, address: ir.Address, qualifier: str = "") -> str:
+        pointer = _words(self._dialect.global_space, qualifier, self.type_of(like), "*")
+        return f"*({pointer})({self._pointer(address)})"
 
 
 def _words(*words: str) -> str:

@@ -49,7 +49,8 @@ def add_kernel(unit: TranslationUnit, prefix: str, kernel: Kernel) -> str:
     kernel = replace(kernel, body=without_dead_code(kernel.body))
     written = set(written_in(kernel.body))
     pointers = {b.name: pointer_type(b.dtype, is_written=b in written) for b in kernel.buffers}
-    signature = Signature(pointers, kernel.sizes, overlapping={b.name for b in kernel.overlapping})
+    overlapping = {buffer.name for buffer in kernel.overlapping}
+    signature = Signature(pointers, kernel.sizes, overlapping=overlapping, is_raw=kernel.is_raw)
     body = unit.body(signature)
     body.index_dtype = index_dtype_of(kernel)
     if loop := parallel_loop(kernel):

@@ -35,6 +35,7 @@ class Signature:
     sizes: Sequence[Symbol]
     takes_handle: bool = False
     overlapping: Collection[str] = ()
+    is_raw: bool = False
 
 
 class TranslationUnit:
@@ -100,6 +101,8 @@ class _KernelFunctions:
         self.parameters += [f"int64_t {name}" for name in self._sizes]
         self._arguments = [f"buffers[{n}]" for n in range(len(pointers))]
         self._arguments += [f"dims[{n}]" for n in range(len(self._sizes))]
+        if signature.is_raw:
+            self._arguments = ["(void *)buffers", "(void *)dims", "(void *)context"]
         if signature.takes_handle:
             assert count is None, "threads do not share a device"
             self.parameters.append(HANDLE)

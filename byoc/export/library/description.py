@@ -122,14 +122,8 @@ class Description:
         layout, signature, states = self._layout, self.signature, self._program.states
         by_role = signature.by_role.values()
         listings = (_array("const byoc_port", map(_public_port, ports)) for ports in by_role)
-        inputs = [
-            (f"the input {x.name!r}", layout.inputs[i], self._constants(filter(None, [x.default])))
-            for i, x in signature.inputs.items()
-        ]
-        outputs = [
-            (f"the output {y.name!r}", layout.outputs[i], None)
-            for i, y in signature.outputs.items()
-        ]
+        inputs = [self._port(x, layout.inputs[i]) for i, x in signature.inputs.items()]
+        outputs = [self._port(y, layout.outputs[i]) for i, y in signature.outputs.items()]
         roles = {output: position for position, output in enumerate(signature.outputs)}
         roles |= {state.output: ~position for position, state in enumerate(states)}
         slots = {x.name: slot for x, slot in zip(self._program.inputs, layout.inputs, strict=True)}
@@ -141,6 +135,15 @@ class Description:
             "output_roles": _array("const int32_t", (roles[output] for output in sorted(roles))),
             "entropy_slot": slots.get(ENTROPY, _NONE),
             "run_number_slot": slots.get(RUN_NUMBER, _NONE),
+        }
+
+    def _port(self, tensor: Input | Output, slot: int) -> dict[str, Any]:
+        default = tensor.default if isinstance(tensor, Input) else None
+        return {
+            "label": f"the {type(tensor).__name__.lower()} {tensor.name!r}",
+            "slot": slot,
+            "fallback": self._constants(filter(None, [default])),
+            "device": self._devices.index(self._program.only_copied(tensor)),
         }
 
     def _state_port(self, position: int) -> dict[str, Any]:
@@ -196,6 +199,7 @@ class Description:
             "symbol_count": len(module.symbols),
             "constants": self._constants(module.constants),
             "symbols": _array("const char *const", module.symbols),
+            "launcher": _Code(module.launcher) or None,
         }
 
     def _constants(self, names: Iterable[str]) -> "_Code | None":

@@ -5,11 +5,11 @@ They only say which loops are parallel, with the axis that is contiguous in memo
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from byoc.lowering.analysis.fusion import FusionGroup
+from byoc.lowering.analysis.fusion import FusionGroup, Rows
 from byoc.lowering.analysis.tensor_graph import reduced_axes, tensor_graph
 from byoc.lowering.emit.emitter import Emitter, Position
 from byoc.lowering.emit.nests import IterationSpace, constantly, contiguous_run, natural_order
@@ -22,19 +22,37 @@ from byoc.lowering.emit.region import (
 )
 from byoc.lowering.emit.storage import BufferLayout, row_major
 from byoc.lowering.emit.totals import BLOCK, Loop, Totals
-from core_ir.compute import Computed, Joined, Procedure, Reduce, Tensor
-from core_ir.dim import Dim, Symbol, bounds, ceil_div, product, proves_at_most, stride, symbols
-from core_ir.expr import Expr
+from core_ir.compute import Computed, Joined, Placeholder, Procedure, Reduce, Tensor
+from core_ir.dim import (
+    Dim,
+    Symbol,
+    bounds,
+    ceil_div,
+    evaluate,
+    minimum,
+    product,
+    proves_at_most,
+    stride,
+    symbols,
+)
+from core_ir.expr import Expr, as_expr, select
 from core_ir.graph import Constant, Function, Node
 from core_ir.loops.device import Geometry, to_host_and_device
 from core_ir.loops.ir import Allocate, Buffer, Combine, Kernel, Launch, Load, Store
 from core_ir.shapes import extents, point_at, size_of, unflatten
-from core_ir.types import Array, Shape
+from core_ir.types import Array, Shape, TensorType
 
 TILE = 32
 SHORTEST_SHARED = 16
 """A shorter row, or side of a transposition, would leave most of a warp idle."""
+MOST_LANES = 8
+"""A kernel's code is repeated for each."""
+LEAST_TURNS = 16
+"""A block that shares a row with others gets at least this many elements for each thread."""
+FEWEST_PARTS = 4
+"""Sharing a row among fewer blocks would not repay a launch for each pass."""
 _Axes = Sequence[Symbol]
+_PartLoop = Callable[[Loop, Dim], AbstractContextManager[Dim]]
 
 
 @dataclass(frozen=True)
@@ -129,11 +147,19 @@ def _add_kernel(
         return
     axes = [space.axes[axis] for axis in output.order if space.axes[axis].extent != 1]
     sides = None if group.rows or group.accumulation else _transposed(space, axes, output)
-    with kernels.kernel(output, writes_once=not (start or sides or group.rows)) as e:
-        origin = start or (0,) * group.root.rank
-        kernel = _GridKernel(e, group, space, output, origin, kernels.machine.threads)
-        if group.rows:
-            kernel.by_row([space.axes[axis] for axis in group.rows.axes])
+    origin, geometry = start or (0,) * group.root.rank, kernels.machine
+    rows = group.rows and _RowPlan.of(group.rows, space, geometry)
+    partials: dict[Tensor, BufferLayout] = {}
+    for member in filter(reduced_axes, group.members) if rows and rows.parts > 1 else ():
+        assert rows
+        totals = Placeholder(TensorType(member.dtype, (size_of(rows.kept), rows.parts)))
+        partials[member] = layout = kernels.storage.place(totals, row_major(totals))
+        with kernels.kernel(layout) as e:
+            _GridKernel(e, group, space, layout, origin, geometry).by_row(rows, partials, member)
+    with kernels.kernel(output, writes_once=not (start or sides or rows)) as e:
+        kernel = _GridKernel(e, group, space, output, origin, geometry)
+        if rows:
+            kernel.by_row(rows, partials)
         elif sides:
             kernel.by_tile(axes, *sides)
         else:
@@ -160,18 +186,45 @@ def _transposed(
 
 
 @dataclass(frozen=True)
+class _RowPlan:
+    """How the rows of a reduction are visited."""
+
+    kept: _Axes
+    along: _Axes
+    is_shared: bool
+    """Whether a team shares a row: one that is contiguous, or longer than there are rows.
+    Otherwise neighbouring threads take neighbouring rows."""
+    parts: int
+    """How many teams do. If several, each pass is a kernel, which leaves a total for each part."""
+
+    @classmethod
+    def of(cls, rows: Rows, space: IterationSpace, geometry: Geometry) -> "_RowPlan":
+        axes, reduced = space.input_axes, [space.axes[axis] for axis in rows.axes]
+        kept = [axis for axis in axes if axis not in reduced]
+        along = [axis for axis in axes if axis in reduced]
+        count, length = size_of(kept), size_of(along)
+        is_shared = _is_long(along) and (axes[-1] in along or proves_at_most(count, length))
+        fewest = evaluate(count, dict.fromkeys(symbols(count), 1))
+        most = bounds(length)[1] // (LEAST_TURNS * geometry.threads)
+        parts = min(geometry.blocks // max(fewest, 1), most)
+        is_known = isinstance(count, int) or isinstance(length, int)
+        is_split = is_shared and is_known and parts >= FEWEST_PARTS
+        return cls(kept, along, is_shared, parts if is_split else 1)
+
+
+@dataclass(frozen=True)
 class _GridKernel:
     e: Emitter
     group: FusionGroup
     space: IterationSpace
     output: BufferLayout
     start: Shape
-    threads: int
-    """The most that share a row."""
+    geometry: Geometry
 
     def by_element(self, axes: _Axes) -> None:
-        """Emit a thread for each element, which makes any sliding reduction by itself."""
-        with _visit(self.e.tasks, axes) as point:
+        """Emit a thread for each element or vector, which makes any sliding reduction by itself."""
+        width = self._width(axes, self.geometry.threads, self.output.offset(self.space.index))
+        with self._visit(self.e.tasks, axes, width, self.output) as point:
             self._store(point, self._element(self.group.root, point))
 
     def by_tile(self, axes: _Axes, read: _Axes, written: _Axes) -> None:
@@ -197,47 +250,108 @@ class _GridKernel:
             with e.tasks(TILE * TILE) as n, cell(n // TILE, n % TILE) as (point, offset):
                 self._store(point, Load(tile.dtype, tile, offset))
 
-    def by_row(self, reduced_over: _Axes) -> None:
+    def by_row(
+        self, rows: _RowPlan, partials: Mapping[Tensor, BufferLayout], last: Tensor | None = None
+    ) -> None:
         """Emit a pass over each row for each reduction, and one that writes.
 
-        A team shares a row that is contiguous, or longer than there are rows. Otherwise
-        neighbouring threads take neighbouring rows.
+        One of the `partials` is only combined from its parts. Given a reduction that is to be the
+        `last`, it writes the parts of that instead.
         """
-        e, root, axes = self.e, self.group.root, self.space.input_axes
-        kept = [axis for axis in axes if axis not in reduced_over]
-        along = [axis for axis in axes if axis in reduced_over]
-        is_shared = _is_long(along) and (
-            axes[-1] in along or proves_at_most(size_of(kept), size_of(along))
-        )
-        loop = e.tasks if is_shared else e.loop
+        e, root, shape = self.e, self.group.root, extents(self.space.axes)
+        per_row = [m for m in self.group.members if m in self.group.aligned and m.shape != shape]
+        count, parts = size_of(rows.kept), rows.parts if last or root not in per_row else 1
+        width = self._width(rows.along, SHORTEST_SHARED) if rows.is_shared else 1
         known: dict[Tensor, Callable[[], Expr]] = {}
-        with _visit(e.tasks, kept) as row:
-            for member in self.group.members:
-                if member in self.group.aligned and member.shape != extents(self.space.axes):
-                    with e.given(known):
-                        known[member] = constantly(self._of_row(member, row, along, is_shared))
+        with e.tasks(count * parts) as task:
+            number, part = unflatten(task, (count, parts))
+            row, own = point_at(rows.kept, number), partial(self._part, parts, part)
+            for member in per_row:
+                with e.given(known):
+                    if member in partials and member is not last:
+                        value = self._combined(member, partials[member], number)
+                    elif reduced_axes(member):
+                        value = self._reduced(member, rows, row, own, width)
+                    else:
+                        value = self._element(member, row)
+                if member is last:
+                    e.store(self.output, (number, part), value)
+                    return
+                known[member] = constantly(value)
             with e.given(known):
                 if root in known:
                     self._store(row, known[root]())
                     return
-                with _visit(loop, along) as point:
+                loop = partial(own, e.tasks if rows.is_shared else e.loop)
+                with self._visit(loop, rows.along, width, self.output) as point:
                     self._store(row | point, self._element(root, row | point))
 
-    def _of_row(self, member: Tensor, row: Position, along: _Axes, is_shared: bool) -> Expr:
-        """Compute a member's one value for a whole row, by a pass if it is a reduction."""
-        if not reduced_axes(member):
-            return self._element(member, row)
-        assert isinstance(member, Computed)
-        assert isinstance(member.body, Reduce)
-        e, combiner = self.e, member.body.combiner
-        block, inner = (BLOCK * self.threads, e.tasks) if is_shared else (BLOCK, e.loop)
-        totals = Totals(e, combiner, member.dtype, size_of(along), block=block)
-        with _visit(partial(totals.loop, inner=inner), along) as point:
-            totals.add(0, self._element(member.sources[0], {**row, **point}))
-        (total,) = totals.finish()
-        if is_shared:
+    def _reduced(
+        self, member: Tensor, rows: _RowPlan, row: Position, own: _PartLoop, width: int
+    ) -> Expr:
+        """Make a pass over a team's own part of a row, and give the total of that."""
+        e, combiner = self.e, _combiner(member)
+        team, inner = (self.geometry.threads, e.tasks) if rows.is_shared else (1, e.loop)
+        terms = ceil_div(size_of(rows.along), width * rows.parts)
+        totals = Totals(e, combiner, member.dtype, terms, lanes=width, block=BLOCK * team)
+        with self._visit(partial(own, partial(totals.loop, inner=inner)), rows.along, width) as at:
+            term, live = self._element(member.sources[0], {**row, **at}), e.live_lanes()
+            totals.add(0, term if live is None else select(live, term, totals.identity))
+        total = e.variable(*e.across_lanes(combiner, totals.finish()))
+        if rows.is_shared:
             e.emit(Combine(total, combiner))
         return e.let(total)
+
+    def _combined(self, member: Tensor, partials: BufferLayout, row: Dim) -> Expr:
+        """The total of a row, from those of its parts."""
+        e, combiner, parts = self.e, _combiner(member), partials.type.shape[1]
+        totals = Totals(e, combiner, member.dtype, parts)
+        with e.tasks(parts) as part:
+            totals.add(0, e.load(partials, partials.offset((row, part))))
+        (total,) = totals.finish()
+        e.emit(Combine(total, combiner))
+        return e.let(total)
+
+    @contextmanager
+    def _part(self, parts: int, part: Dim, loop: Loop, extent: Dim) -> Iterator[Dim]:
+        """Open a loop over one of several parts of a range."""
+        e, each = self.e, ceil_div(extent, parts)
+        with loop(each) as step, e.when(e.within([(position := part * each + step, extent)])):
+            yield position if parts == 1 else e.index(as_expr(position), extent)
+
+    def _width(self, axes: _Axes, least: int, *written: Dim) -> int:
+        """The lanes of a vector along the last of `axes`, if that leaves `least` of them."""
+        space = self.space
+        if not axes or any(stride(at, axes[-1]) != 1 for at in (space.input_offset, *written)):
+            return 1
+        itemsize = max(each.type.dtype.itemsize for each in (self.output, space.largest_input[0]))
+        width = min(self.geometry.vector_bytes // itemsize, MOST_LANES)
+        if width < 2 or bounds(size_of(axes))[1] < least * width:
+            return 1
+        # Rows of a fixed length that it does not divide would mostly start between two vectors.
+        run = size_of(self._run(axes, self.output if written else None))
+        is_uneven = isinstance(run, int) and run % width and run != size_of(space.axes)
+        return 1 if is_uneven else width
+
+    def _run(self, axes: _Axes, written: BufferLayout | None) -> _Axes:
+        """The last of `axes`, which every access walks as if they were one."""
+        offsets = [*(at for _, at in self.space.accesses), *self.space.index_values]
+        offsets += [written.offset(self.space.index)] if written else []
+        return axes[len(axes) - contiguous_run(axes, offsets) :]
+
+    @contextmanager
+    def _visit(
+        self, loop: Loop, axes: _Axes, width: int, written: BufferLayout | None = None
+    ) -> Iterator[dict[Symbol, Dim]]:
+        """Open one loop over all of `axes`, in vectors. The last of a run may be partial."""
+        inner = self._run(axes, written) if width > 1 else axes
+        outer, length = axes[: len(axes) - len(inner)], size_of(inner)
+        counts = size_of(outer), ceil_div(length, width)
+        with loop(product(counts)) as position:
+            run, step = unflatten(position, counts) if outer else (0, position)
+            active = width if length % width == 0 else minimum(width, length - step * width)
+            with self.e.lanes(width, active) as lane:
+                yield point_at(outer, run) | point_at(inner, step * width + lane)
 
     def _element(self, tensor: Tensor, point: Position) -> Expr:
         return self.e.element(tensor, self.space.index_in(tensor, point))
@@ -247,11 +361,10 @@ class _GridKernel:
         self.e.store(self.output, tuple(a + b for a, b in index), value)
 
 
-@contextmanager
-def _visit(loop: Loop, axes: _Axes) -> Iterator[dict[Symbol, Dim]]:
-    """One loop over all of `axes`."""
-    with loop(size_of(axes)) as position:
-        yield point_at(axes, position)
+def _combiner(reduction: Tensor) -> str:
+    assert isinstance(reduction, Computed)
+    assert isinstance(reduction.body, Reduce)
+    return reduction.body.combiner
 
 
 def _is_long(axes: _Axes) -> bool:

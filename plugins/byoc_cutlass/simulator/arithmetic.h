@@ -12,6 +12,11 @@ inline f32 from_half(u16 bits) {
     return bit_cast<f32>(sign | ((bits & 0x7C00) == 0x7C00 ? magnitude | 0x7F800000 : finite));
 }
 
+inline u16 to_bfloat16(f32 value) {
+    u32 bits = bit_cast<u32>(value);
+    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
 inline u16 to_half(f64 value) {
     if (std::isnan(value)) return 0x7FFF;
     u16 sign = std::signbit(value) ? 0x8000 : 0;
@@ -216,6 +221,7 @@ inline void define_arithmetic() {
         OP("from.f64.f64", f64, a);
         OP("from.f64.f32", f32, a);
         OP("from.f64.f16", u32, to_half(a));
+        OP("from.f64.bf16", u32, to_bfloat16(a));
     }
     using T = u32;
     OP("widen.f16", f64, from_half(a));

@@ -16,7 +16,7 @@ from byoc_cutlass.simulator.engine import Flow, Rounding, Space
 
 _ADDRESS = re.compile(r"\[?([^+\]]+)(?:\+(-?\w+))?\]?")
 _LITERAL = re.compile(r"-?\d")
-_TYPE = re.compile(r"[bsuf](8|16|32|64)|f16x2|tf32|pred")
+_TYPE = re.compile(r"[bsuf](8|16|32|64)|b?f16x2|bf16|tf32|pred")
 _ROUNDINGS = {
     "rn": Rounding.NEAREST,
     "rz": Rounding.TO_ZERO,
@@ -220,4 +220,4 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def bits_in(type_: str) -> int:
-    return 32 if type_ in ("pred", "f16x2", "tf32") else int(type_[1:])
+    return 32 if type_ in ("pred", "f16x2", "bf16x2", "tf32") else int(type_.lstrip("bfsu"))

@@ -48,12 +48,13 @@ void load_matrices(Warp& warp, const Instruction& in) {
 }
 
 // D = A B + C, for 16xK and Kx8, with sums in float32. A register of A or B holds PACKED elements:
-// two float16, or one tf32, whose last 13 bits the hardware ignores.
-template <int K, int PACKED>
+// two float16 or bfloat16, or one tf32, whose last 13 bits the hardware ignores.
+template <int K, int PACKED, bool is_bfloat16 = false>
 void multiply_matrices(Warp& warp, const Instruction& in) {
     constexpr int STEP = 4 * PACKED, A = 4, B = A + 2 * K / STEP, C = B + K / STEP;
     auto element = [&](int operand, int lane, int i) {
         u32 bits = warp.operand(in, operand).low[lane];
+        if (is_bfloat16) return bit_cast<f32>(bits >> 16 * i << 16);
         return PACKED == 2 ? from_half(bits >> 16 * i) : bit_cast<f32>(bits & ~0x1FFFu);
     };
     f32 a[16][K], b[K][8], sums[16][8];
@@ -86,6 +87,7 @@ inline void define_collectives() {
     define("ldmatrix", "", load_matrices<false>);
     define("ldmatrix", ".trans", load_matrices<true>);
     define("mma.m16n8k16", ".f16", multiply_matrices<16, 2>);
+    define("mma.m16n8k16", ".bf16", multiply_matrices<16, 2, true>);
     define("mma.m16n8k8", ".f16", multiply_matrices<8, 2>);
     define("mma.m16n8k8", ".tf32", multiply_matrices<8, 1>);
     define("mma.m16n8k4", ".tf32", multiply_matrices<4, 1>);

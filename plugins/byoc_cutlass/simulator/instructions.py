@@ -42,6 +42,8 @@ _SPACES = {space.name.lower(): space for space in Space} | {"shared::cta": Space
 def _arithmetic(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
     """Translate an arithmetic or a logical instruction."""
     result, *sources = (asm.operand(each, opcode.type) for each in operands)
+    if opcode.type.startswith("bf"):
+        raise UnknownStatementError
     if opcode.type.startswith("f"):
         _real(asm, opcode, result, sources)
     elif opcode.name in ("addc", "subc", "madc") or "cc" in opcode.modifiers:
@@ -60,6 +62,8 @@ def _arithmetic(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
 
 def _promoted(asm: Assembler, type_: str, values: Sequence[int]) -> tuple[str, list[int]]:
     """Widen values to a type that the engine computes in, and return that type with them."""
+    if type_.startswith("bf"):
+        raise UnknownStatementError
     type_ = type_.replace("b", "u")
     if bits_in(type_) >= 32:
         return type_, list(values)
@@ -212,10 +216,14 @@ def _convert(asm: Assembler, opcode: Opcode, operands: list[str]) -> None:
     result, *values = (asm.operand(each, source) for each in operands)
     if target == "tf32":
         asm.emit(f"tf32.{opcode.need('rna', 'rn')}", result, *values)
-    elif target == "f16x2":
+    elif target in ("f16x2", "bf16x2", "bf16") and source == "f32":
         opcode.need("rn")
-        halves = [asm.value("from.f64.f16", asm.value("widen.f32", v)) for v in values[::-1]]
-        _pack(asm, result, halves, 32)
+        name = f"from.f64.{target.removesuffix('x2')}"
+        _pack(asm, result, [asm.value(name, asm.value("widen.f32", v)) for v in values[::-1]], 32)
+    elif (target, source) == ("f32", "bf16"):
+        asm.emit("shl.b32", result, *values, asm.literal(16))
+    elif "bf16" in target + source:
+        raise UnknownStatementError
     elif source.startswith("f"):
         _convert_real(asm, opcode, result, *values)
     elif target.startswith("f"):

@@ -21,27 +21,29 @@ struct Shared {
 extern "C" __device__ int const shared_bytes = sizeof(Shared);
 
 extern "C" __global__ void __launch_bounds__(THREADS) ENTRY(
-    Element *x, Element *w, Element *bias, Element *residual, Element *d,
-    int batch, int height, int width, int channels,
-    int filters, int filter_height, int filter_width, int rows, int columns,
+    Element *x, Element *w, Element *bias, Element *residual, Element *d, float *partials,
+    int filters, int batch, int height, int width, int channels,
+    int filter_height, int filter_width, int rows, int columns,
     int top, int left, int stride_y, int stride_x, int dilation_y, int dilation_x,
-    int has_bias, int has_residual, int activation, float alpha) {
+    EPILOGUE_PARAMETERS, SLICE_PARAMETERS) {
   Shared &shared = *reinterpret_cast<Shared *>(shared_memory);
   cutlass::conv::Conv2dProblemSize problem(
       batch, height, width, channels, filters, filter_height, filter_width, rows, columns, top,
-      left, stride_y, stride_x, dilation_y, dilation_x, cutlass::conv::Mode::kCrossCorrelation);
+      left, stride_y, stride_x, dilation_y, dilation_x, cutlass::conv::Mode::kCrossCorrelation,
+      slices);
   if (threadIdx.x == 0) {
     shared.image = A::getParams(problem, Nhwc::packed(problem.activation_extent()));
     shared.filters = B::Params(problem, Nhwc::packed(problem.filter_extent()));
   }
   __syncthreads();
 
-  int pixels = batch * rows * columns;
-  Place place(pixels, filters);
-  A image(shared.image, problem, x, threadIdx.x, {place.corner.row(), 0});
-  B weights(shared.filters, problem, w, threadIdx.x, {0, place.corner.column()});
-  Finish finish{alpha, has_bias ? bias : nullptr, has_residual ? residual : nullptr, activation};
-  int steps = filter_height * filter_width * ((channels + Tile::kK - 1) / Tile::kK);
-  compute_tile<Kernel>(shared.tiles, steps, image, weights, d, filters, {pixels, filters},
-                       place.corner, finish);
+  // The slices take the steps along the channels in turn.
+  Slicing slicing(partials, slices, is_merging);
+  int pixels = batch * rows * columns, channel = slicing.slice * Tile::kK;
+  Place place(slicing.tile, pixels, filters);
+  A image(shared.image, problem, x, threadIdx.x, {place.corner.row(), channel});
+  B weights(shared.filters, problem, w, threadIdx.x, {channel, place.corner.column()});
+  int turns = (channels - channel + slices * Tile::kK - 1) / (slices * Tile::kK);
+  compute_tile<Kernel>(shared.tiles, filter_height * filter_width * turns, image, weights, d,
+                       filters, {pixels, filters}, place.corner, EPILOGUE(bias, residual), slicing);
 }

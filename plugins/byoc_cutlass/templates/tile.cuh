@@ -1,13 +1,9 @@
-// What a matrix product and a convolution share: one block's main loop and its epilogue,
-// d = activation(alpha * product + bias + residual). The epilogue's parts are chosen at launch,
-// so that one instance serves a whole model. The generator defines the capitalised names.
+// What a matrix product and a convolution share: one block's main loop and its epilogue.
 
-#include <cutlass/epilogue/thread/activation.h>
 #include <cutlass/epilogue/thread/linear_combination.h>
 #include <cutlass/epilogue/threadblock/epilogue.h>
 #include <cutlass/gemm/threadblock/threadblock_swizzle.h>
 
-using Index = long long;
 using Swizzle = cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<>;
 
 // It only tells CUTLASS the types, and that the epilogue's loop is too heavy to unroll.
@@ -17,19 +13,6 @@ struct OutputOp
   __device__ OutputOp() : LinearCombination(Params()) {}
 };
 
-struct Finish {
-  float alpha;
-  Element *bias;      // one for each column, or null
-  Element *residual;  // laid out as d, or null
-  int activation;
-};
-
-template <typename Activation, int N>
-__device__ void apply(cutlass::Array<float, N> &values) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = Activation()(values[i]);
-}
-
 // CUTLASS's epilogue calls this for each slab of the tile. Its own has a single addend.
 template <typename Iterator>
 struct Addends {
@@ -37,8 +20,7 @@ struct Addends {
   static int const kCount = Fragment::kElements;
 
   Iterator biases, residuals;
-  float alpha;
-  int activation;
+  Finish finish;
   Fragment bias, residual;
 
   __device__ void load() {
@@ -52,15 +34,7 @@ struct Addends {
 
   __device__ void apply_output_operator(Fragment &output, OutputOp const &,
                                         cutlass::Array<float, kCount> const &sums) {
-    using namespace cutlass::epilogue::thread;
-    cutlass::NumericArrayConverter<float, Element, kCount> widen;
-    cutlass::Array<float, kCount> values = widen(bias), addends = widen(residual);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = alpha * sums[i] + values[i] + addends[i];
-    if (activation == RELU) apply<ReLu<float>>(values);
-    if (activation == GELU_ERF) apply<GELU<float>>(values);
-    if (activation == SILU) apply<SiLu<float>>(values);
-    output = cutlass::NumericArrayConverter<Element, float, kCount>()(values);
+    output = finish(sums, bias, residual);
   }
 };
 
@@ -70,14 +44,14 @@ struct Place {
   cutlass::MatrixCoord corner;
   int batch;
 
-  __device__ Place(int m, int n) {
+  __device__ Place(unsigned number, int m, int n) {
     unsigned const band = 8;
     unsigned rows = (m + Tile::kM - 1) / Tile::kM, columns = (n + Tile::kN - 1) / Tile::kN;
-    unsigned tile = blockIdx.x % (rows * columns);
+    unsigned tile = number % (rows * columns);
     unsigned first = tile / (band * columns) * band, height = min(band, rows - first);
     unsigned within = tile - first * columns;
     corner = {int(first + within % height) * Tile::kM, int(within / height) * Tile::kN};
-    batch = blockIdx.x / (rows * columns);
+    batch = number / (rows * columns);
   }
 };
 
@@ -94,7 +68,7 @@ template <typename Kernel>
 __device__ void compute_tile(typename Kernel::SharedStorage &shared, int steps,
                              typename Kernel::Mma::IteratorA a, typename Kernel::Mma::IteratorB b,
                              Element *d, Index row_stride, cutlass::MatrixCoord extent,
-                             cutlass::MatrixCoord corner, Finish finish) {
+                             cutlass::MatrixCoord corner, Finish finish, Slicing slicing) {
   static_assert(Kernel::kThreadCount == THREADS, "the launch has another number of threads");
   using Epilogue = MatrixEpilogue<typename Kernel::Epilogue>;
   using Iterator = typename Epilogue::OutputTileIterator;
@@ -102,18 +76,31 @@ __device__ void compute_tile(typename Kernel::SharedStorage &shared, int steps,
 
   typename Kernel::Mma::FragmentC sums;
   sums.clear();
-  typename Kernel::Mma mma(shared.main_loop, thread, warp, lane);
-  if (steps > 0) mma(steps, sums, a, b, sums);
+  constexpr int count = decltype(sums)::kElements;
+  if (slicing.is_merging) {
+#pragma unroll 1
+    for (int slice = 0; slice < slicing.slices; ++slice) {
+      float const *saved = slicing.saved(slice, count);
+#pragma unroll
+      for (int i = 0; i < count; ++i) sums[i] += saved[i * THREADS];
+    }
+  } else if (steps > 0) {
+    typename Kernel::Mma mma(shared.main_loop, thread, warp, lane);
+    mma(steps, sums, a, b, sums);
+  }
+  if (slicing.is_partial()) {
+    float *saved = slicing.saved(slicing.slice, count);
+#pragma unroll
+    for (int i = 0; i < count; ++i) saved[i * THREADS] = sums[i];
+    return;
+  }
 
   // An iterator over a null pointer loads nothing.
   auto over = [&](Element *data, Index stride) {
     typename Iterator::Params params{cutlass::layout::RowMajor(stride)};
     return Iterator(params, data, extent, thread, corner);
   };
-  Addends<Iterator> addends{over(finish.bias, 0), over(finish.residual, row_stride), finish.alpha,
-                            finish.activation};
+  Addends<Iterator> addends{over(finish.bias, 0), over(finish.residual, row_stride), finish};
   Epilogue epilogue(shared.epilogue, thread, warp, lane);
   epilogue(OutputOp(), over(d, row_stride), sums, addends);
 }
-
-extern __shared__ __align__(128) unsigned char shared_memory[];

@@ -1,7 +1,6 @@
 """The `cuda` device and runtime, on the simulator's driver."""
 
 import dataclasses
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,12 +9,12 @@ from click.testing import CliRunner
 import byoc
 from byoc.cli import main
 from byoc_cutlass import device as cuda_device
-from byoc_cutlass.launches import integer, real
-from byoc_cutlass.simulator import SimulatedDriver
-from core_ir.dim import symbol
+from byoc_cutlass.launch_queue import LaunchQueue, Queue
+from byoc_cutlass.modules import DeviceKernel, float_bits
 from core_ir.errors import ArtifactError, RunError
 from support.launching import (
     LOOKUP_FEEDS,
+    SharedGpu,
     launch,
     loaded,
     lookup_artifact,
@@ -36,13 +35,13 @@ extern "C" __global__ void scale(double *x, int n, double factor, float step, lo
   if (i < n) staged[far] = x[i] * factor + step, x[i] = staged[far];
 }
 """
-N = symbol("n")
 
 
-def scaling(slot=0):
-    scalars = [integer(N, 32), real(1 / 3, 64), real(0.5), integer(slot)]
-    shape = {"sizes": [N], "grid": [N], "block": [1], "shared_bytes": 8 * slot + 8}
-    return {"scalars": scalars, **shape}
+def scaling(n, slot=0):
+    return [n, int(np.float64(1 / 3).view(np.int64)), float_bits(0.5), slot]
+
+
+SHAPE = {"threads": 1, "shared_bytes": 8}
 
 
 def lookup_of(table, ids):
@@ -53,38 +52,89 @@ def lookup_of(table, ids):
 @pytest.fixture
 def calls(monkeypatch):
     """How often the driver was asked for each thing."""
-    counts = Counter()
+    return SharedGpu.installed(monkeypatch).calls
 
-    class Counting(SimulatedDriver):
-        def __getattribute__(self, name):
-            counts[name] += 1
-            return super().__getattribute__(name)
 
-    monkeypatch.setattr("byoc_cutlass.simulator.SimulatedDriver", Counting)
-    return counts
+def graph_counts(calls):
+    return [calls[f"cuGraph{name}"] for name in ("InstantiateWithFlags", "Launch", "ExecDestroy")]
 
 
 @pytest.mark.parametrize("slot", [0, 20_000])
 def test_parameters_of_each_kind_and_shared_memory_above_48_kb(slot):
-    x = np.arange(4.0)
-    (y,) = launch(SCALE, "scale", x, dims=[3], **scaling(slot))
+    x, shape = np.arange(4.0), {"threads": 1, "shared_bytes": 8 * slot + 8}
+    (y,) = launch(SCALE, "scale", x, scalars=scaling(3, slot), blocks=3, **shape)
     np.testing.assert_allclose(y, [*x[:3] / 3 + 0.5, 3], rtol=1e-15)
 
 
 def test_an_empty_grid_launches_nothing(calls):
-    launch(SCALE, "scale", np.ones(1), dims=[0], **scaling())
-    assert calls["launch"] == 0
+    launch(SCALE, "scale", np.ones(1), scalars=scaling(0), blocks=0, **SHAPE)
+    assert calls["cuLaunchKernelEx"] == 0
 
 
-def test_a_size_that_overflows_its_parameter_is_refused():
-    with pytest.raises(RunError, match="scale counts in 32 bits, and is given 2147483648"):
-        launch(SCALE, "scale", np.ones(1), dims=[2**31], **scaling() | {"grid": [1]})
+@pytest.mark.parametrize(
+    "call",
+    [{"scalars": scaling(2**31)}, {"blocks": 2**31}, {"buffer_limits": (15,)}],
+    ids=["a scalar", "the grid", "a tensor"],
+)
+def test_a_call_that_its_kernel_cannot_count_is_refused(call):
+    fitting = {"scalars": scaling(2**31 - 1), "buffer_limits": (16,), **SHAPE}
+    launch(SCALE, "scale", np.ones(2), **fitting)
+    with pytest.raises(RunError, match="too large for its kernel on the GPU"):
+        launch(SCALE, "scale", np.ones(2), **fitting | call)
 
 
-def test_an_argument_that_is_too_large_for_its_kernel_is_refused():
-    launch(SCALE, "scale", np.ones(2), dims=[2], largest_argument=16, **scaling())
-    with pytest.raises(RunError, match="tensors of up to 16 bytes, and is given one of 24"):
-        launch(SCALE, "scale", np.ones(3), dims=[3], largest_argument=16, **scaling())
+@pytest.mark.parametrize("host", ["llvm", "c"])
+def test_the_launcher_records_what_python_does_and_calls_no_python(host, monkeypatch):
+    queues, record, close = [], LaunchQueue.record, cuda_device.CudaDevice.close
+
+    def closing(device):
+        words = np.array(device.queue.contents.cast("q"))
+        queues.append(np.where(words < 2**45, words, -1))  # addresses differ
+        close(device)
+
+    monkeypatch.setattr(cuda_device.CudaDevice, "close", closing)
+    monkeypatch.delattr(LaunchQueue, "record")
+    monkeypatch.setattr(LaunchQueue, "_launch", None)
+    artifact = lookup_artifact(host=host)
+    with byoc.load(artifact, devices=SIMULATE) as model:
+        np.testing.assert_allclose(model.run(LOOKUP_FEEDS)[0], lookup_of(**LOOKUP_FEEDS), 1e-5)
+    monkeypatch.undo()
+    monkeypatch.setattr(cuda_device.CudaDevice, "close", closing)
+    assert LaunchQueue.record is record
+    modules = [dataclasses.replace(module, launcher="") for module in artifact.modules]
+    with byoc.load(dataclasses.replace(artifact, modules=modules), devices=SIMULATE) as model:
+        np.testing.assert_allclose(model.run(LOOKUP_FEEDS)[0], lookup_of(**LOOKUP_FEEDS), 1e-5)
+    np.testing.assert_array_equal(*queues)
+
+
+def test_the_launcher_refuses_a_tensor_that_is_too_large_and_names_the_node():
+    artifact = lookup_artifact()
+
+    def limited(module):
+        kernel = DeviceKernel.of(module)
+        kernel = dataclasses.replace(kernel, buffer_limits=(1400,) * len(kernel.buffer_limits))
+        return dataclasses.replace(module, data=kernel.module("", {}).data)
+
+    modules = [limited(each) if each.launcher else each for each in artifact.modules]
+    with byoc.load(dataclasses.replace(artifact, modules=modules), devices=SIMULATE) as model:
+        with pytest.raises(RunError, match=r"'lookup'.*too large for its kernel"):
+            model.run(LOOKUP_FEEDS | {"ids": np.zeros(6, int)})
+        np.testing.assert_allclose(model.run(LOOKUP_FEEDS)[0], lookup_of(**LOOKUP_FEEDS), 1e-5)
+
+
+def test_a_launch_that_the_driver_refuses_fails_that_run_alone(monkeypatch):
+    gpu = SharedGpu.installed(monkeypatch)
+
+    def refuse(*_):
+        raise RunError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+
+    with byoc.load(lookup_artifact(), devices=SIMULATE) as model:
+        gpu.cuLaunchKernelEx = refuse
+        with pytest.raises(RunError, match="cuLaunchKernelEx failed: CUDA_ERROR_LAUNCH_OUT_OF"):
+            model.run(LOOKUP_FEEDS)
+        assert gpu.calls["cuLaunchKernelEx"] == 1
+        del gpu.cuLaunchKernelEx
+        np.testing.assert_allclose(model.run(LOOKUP_FEEDS)[0], lookup_of(**LOOKUP_FEEDS), 1e-5)
 
 
 def test_a_damaged_module_is_refused():
@@ -93,8 +143,7 @@ def test_a_damaged_module_is_refused():
         loaded(device, dataclasses.replace(module, data=module.data[:-9]))
 
 
-def test_a_source_may_change_once_it_is_uploaded_however_large_it_is(monkeypatch):
-    monkeypatch.setattr(cuda_device, "_STAGING_BYTES", 1024)
+def test_a_source_may_change_once_it_is_uploaded():
     sources = [np.arange(size, dtype=np.int32) + size for size in (3, 200, 700, 5)]
     with simulated() as device:
         tensors = [uploaded(device, source) for source in sources]
@@ -110,8 +159,8 @@ def test_a_source_may_change_once_it_is_uploaded_however_large_it_is(monkeypatch
 
 def test_memory_that_is_freed_before_its_kernel_has_run():
     with simulated() as device:
-        kernel = loaded(device, module_of(SCALE, "scale", 1, **scaling()))
-        kernel([x := uploaded(device, np.ones(2))], [2])
+        kernel = loaded(device, module_of(SCALE, "scale", 1, **SHAPE))
+        kernel([x := uploaded(device, np.ones(2))], scaling(2))
         device.free(x.address)
         with pytest.raises(RunError, match="are not allocated"):
             device.synchronise()
@@ -124,40 +173,45 @@ def test_a_region_is_replayed_as_a_graph_from_its_second_run(executor, calls):
         for run in range(4):
             feeds = {"table": LOOKUP_FEEDS["table"] * run, "ids": LOOKUP_FEEDS["ids"]}
             np.testing.assert_allclose(model.run(feeds)[0], lookup_of(**feeds), rtol=1e-5)
-    assert (calls["make_graph"], calls["launch_graph"], calls["destroy_graph"]) == (1, 3, 1)
+    assert graph_counts(calls) == [1, 3, 1]
 
 
 def test_each_size_has_its_graph_and_old_ones_are_destroyed(calls, monkeypatch):
-    monkeypatch.setattr(cuda_device, "_KEPT_SEQUENCES", 2)
+    monkeypatch.setattr(cuda_device, "KEPT_SEQUENCES", 2)
     with byoc.load(lookup_artifact(), devices=SIMULATE) as model:
         for n in (5, 5, 2, 5, 2, 3, 4):
             feeds = LOOKUP_FEEDS | {"ids": np.arange(n)}
             np.testing.assert_allclose(model.run(feeds)[0], lookup_of(**feeds), rtol=1e-5)
-        assert (calls["make_graph"], calls["launch_graph"], calls["destroy_graph"]) == (2, 3, 2)
+        assert graph_counts(calls) == [2, 3, 2]
 
 
-def test_a_long_region_starts_before_all_its_launches_are_gathered(calls):
-    count = cuda_device.LONGEST_SEQUENCE + 2
-    with simulated() as device:
-        kernel = loaded(device, module_of(SCALE, "scale", 1, **scaling()))
-        x = uploaded(device, result := np.zeros(1))
-        for _ in range(2):
-            device.open()
-            for _ in range(count):
-                kernel([x], [1])
-            before_closing = calls["launch_graph"]
-            device.close()
-        device.download(result, x.address)
-        device.synchronise()
-    assert (before_closing, calls["launch_graph"]) == (1, 2)
-    np.testing.assert_allclose(result, 0.75)  # where x / 3 + 0.5 settles
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_queue_that_fills_up_is_submitted_and_keeps_its_order(is_native, calls):
+    artifact = lookup_artifact()
+    modules = [
+        each if is_native else dataclasses.replace(each, launcher="") for each in artifact.modules
+    ]
+    with byoc.load(dataclasses.replace(artifact, modules=modules), devices=SIMULATE) as model:
+        device = model._devices["cuda"].device
+        opening, filler = device.open, loaded(device, module_of(SCALE, "scale", 1, **SHAPE))
+        x = uploaded(device, np.zeros(1))
+
+        def nearly_fill():
+            opening()
+            while len(device.queue.contents) < 8 * (Queue.FULL - 50):
+                filler([x], scaling(0))
+
+        device.open = nearly_fill
+        np.testing.assert_allclose(model.run(LOOKUP_FEEDS)[0], lookup_of(**LOOKUP_FEEDS), 1e-5)
+        device.free(x.address)
+    assert calls["cuLaunchKernelEx"] > Queue.FULL // 28
 
 
 def test_graphs_can_be_switched_off(calls):
     options = {"cuda": {"simulate": True, "graphs": False}}
     with byoc.load(lookup_artifact(), devices=options) as model:
         np.testing.assert_array_equal(model.run(LOOKUP_FEEDS), model.run(LOOKUP_FEEDS))
-    assert calls["make_graph"] == 0
+    assert graph_counts(calls) == [0, 0, 0]
 
 
 @pytest.mark.parametrize("executor", ["graph", "vm", "aot", "debug"])

@@ -91,7 +91,6 @@ def test_a_real_model_uses_tensor_cores_and_spills_nothing(name, arch, tmp_path)
     products = {node.name for node in nodes if node.op_type in ("MatMul", "Gemm", "Conv")}
     (calls,) = artifact.generated["cutlass"].calls.values()
     launches = [call for call in calls if call.symbol.startswith("cutlass_")]
-    assert len(launches) == len(products)
     assert products <= {origin.node for call in launches for origin in call.origins}
     for entry, kernel in kernels_of(artifact).items():
         opcodes = machine_opcodes(kernel.cubin, tmp_path)

@@ -35,3 +35,7 @@ class TestTf32(TestFp32):
 
 class TestFp16(TestFp32):
     target = "cutlass:precision=fp16"
+
+
+class TestBf16(TestFp32):
+    target = "cutlass:precision=bf16"

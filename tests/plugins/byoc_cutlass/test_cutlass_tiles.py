@@ -75,6 +75,19 @@ def test_every_tile_is_right_and_spills_nothing(module, precision, tile, monkeyp
     assert not opcodes & {"LDL", "STL"}
 
 
+@needs_simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("channels", [7, 24])
+def test_a_depthwise_convolution_is_right_and_spills_nothing(channels, precision, tmp_path):
+    window = f"group={channels}, strides=[1, 1], dilations=[1, 1], pads=[2, 2, 2, 2]"
+    shapes = {"x": [2, channels, 9, 11], "w": [channels, 1, 5, 5], "b": [channels]}
+    module = model(f"%c = Conv(%x, @w, @b, {window}); %y = HardSwish(%c)", **shapes)
+    check(artifact := build(module, precision=precision), module, precision)
+    (kernel,) = (k for entry, k in kernels_of(artifact).items() if "depthwise" in entry)
+    assert not machine_opcodes(kernel.cubin, tmp_path) & {"LDL", "STL"}
+
+
 @pytest.fixture
 def remembered(monkeypatch):
     """Tuning starts from nothing, while compiled code stays cached."""
@@ -96,13 +109,13 @@ def test_the_fastest_tile_is_chosen_and_remembered(remembered, monkeypatch):
         return seconds[tile]
 
     monkeypatch.setattr(tiles._Tuner, "_seconds", recorded)
-    monkeypatch.setattr("byoc_cutlass.device.GpuDriver", lambda ordinal: SimulatedDriver())
+    monkeypatch.setattr("byoc_cutlass.device.Driver", SimulatedDriver)
     artifact = build(module, tune=True)
     check(artifact, module, "fp32")
     fastest = min(seconds, key=seconds.get)
     assert len(seconds) == 2
     assert list(remembered.values()) == [fastest]
-    assert [k.block[0] for k in kernels_of(artifact).values()] == [fastest.threads]
+    assert [k.threads for k in kernels_of(artifact).values()] == [fastest.threads]
 
     monkeypatch.delattr(tiles._Tuner, "_seconds")
     assert build(module, tune=True).modules == artifact.modules
@@ -110,10 +123,10 @@ def test_the_fastest_tile_is_chosen_and_remembered(remembered, monkeypatch):
 
 @needs_simulator
 def test_tuning_with_no_gpu_is_refused(remembered, monkeypatch):
-    def no_gpu(ordinal):
-        raise byoc.ArtifactError("no driver")
+    def no_gpu():
+        raise OSError("no driver")
 
-    monkeypatch.setattr("byoc_cutlass.device.GpuDriver", no_gpu)
+    monkeypatch.setattr("byoc_cutlass.device.Driver", no_gpu)
     with pytest.raises(byoc.ByocError, match="tune needs a GPU: no driver"):
         build(model("%y = MatMul(%x, @w)", x=[3, 4], w=[4, 5]), tune=True)
 

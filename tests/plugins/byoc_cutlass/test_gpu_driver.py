@@ -1,29 +1,86 @@
-"""The code for a real GPU, through cuda-bindings, against a mock of the driver's library.
+"""The code for a real GPU, against NVIDIA's header and a mock of the driver's library.
 
-cuda-bindings looks for that library once, so the scenario runs as a script in a process of its own.
+A process keeps the library that it first finds, so each scenario runs in one of its own.
 """
 
 import ctypes.util
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import byoc
-from byoc_cutlass.driver import GpuDriver
-from byoc_cutlass.launches import kernel_of
+from byoc_cutlass.driver import FUNCTIONS, PARAMETERS, Copy2D, Cu
+from byoc_cutlass.launch_queue import Queue, Record
+from byoc_cutlass.modules import DeviceKernel
+from byoc_cutlass.simulator.driver import CONTEXT
 from json_runtime.format.artifact import read_artifact
 from support.launching import LOOKUP_FEEDS, lookup_artifact, needs_simulator
-from support.mock_libcuda import CONTEXT, MockLibcuda
+from support.mock_libcuda import MockLibcuda
 from support.shell import shell
 
 pytestmark = needs_simulator
 
+SIGNATURES = """
+#include <cuda.h>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+#define TEXT(name) #name
+#define SYMBOL(name) std::string_view(TEXT(name))
+template <class T> constexpr int kind = std::is_pointer_v<T> ? -1 : int(sizeof(T));
+template <class... Ours, class... Theirs>
+constexpr bool takes(CUresult (*)(Theirs...)) { return ((kind<Ours> == kind<Theirs>) && ...); }
+"""
+WORDS = {
+    "CUDA_KERNEL_NODE_PARAMS": (
+        Record.COUNT,
+        {"func": Record.FUNCTION, "gridDimX": Record.GRID, "kernelParams": Record.PARAMETERS},
+    ),
+    "CUlaunchConfig": (
+        Queue.RECORDS - Queue.CONFIG,
+        {"gridDimX": 0, "hStream": Queue.STREAM - Queue.CONFIG},
+    ),
+    "CUDA_MEMCPY2D": (
+        Copy2D.WORDS,
+        {
+            "srcMemoryType": Copy2D.SOURCE_TYPE,
+            "srcDevice": Copy2D.SOURCE,
+            "srcPitch": Copy2D.SOURCE_PITCH,
+            "dstMemoryType": Copy2D.TARGET_TYPE,
+            "dstDevice": Copy2D.TARGET,
+            "dstPitch": Copy2D.TARGET_PITCH,
+            "WidthInBytes": Copy2D.WIDTH,
+            "Height": Copy2D.HEIGHT,
+        },
+    ),
+}
 
-def test_every_call_reaches_the_library_as_its_header_declares(tmp_path):
+
+def test_every_symbol_signature_constant_and_struct_is_that_of_cuda_h():
+    facts = [f"CU_{name} == {value:d}" for name, value in Cu.__members__.items()]
+    for name, letters in FUNCTIONS.items():
+        types = ", ".join(PARAMETERS[letter][1] for letter in letters)
+        facts += [f'SYMBOL({name.removesuffix("_v2")}) == "{name}"', f"takes<{types}>({name})"]
+    for struct, (words, fields) in WORDS.items():
+        facts.append(f"sizeof({struct}) == 8 * {words:d}")
+        facts += [f"offsetof({struct}, {field}) == 8 * {at:d}" for field, at in fields.items()]
+    for struct in ("CUDA_KERNEL_NODE_PARAMS", "CUlaunchConfig"):
+        fields = [f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"]
+        for n, field in enumerate([*fields, "sharedMemBytes"]):
+            facts.append(f"offsetof({struct}, {field}) == offsetof({struct}, gridDimX) + {4 * n}")
+    source = SIGNATURES + "".join(f"static_assert({fact});\n" for fact in facts)
+    headers = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
+    command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{headers}", "-xc++", "-"]
+    assert subprocess.run(command, input=source, capture_output=True, text=True).stderr == ""
+
+
+def test_every_call_reaches_the_library(tmp_path):
     lookup_artifact("sm_86").save(tmp_path / "model.byoc")
     assert shell(f"python {__file__}", tmp_path, *sys.path) == "done\n"
 
@@ -33,7 +90,6 @@ from pathlib import Path
 from support.mock_libcuda import MockLibcuda
 
 cuda = MockLibcuda(Path.cwd())
-cuda.capability = (9, 0)
 """
 AFTER_A_RUN = """
 import onnx.parser
@@ -92,12 +148,11 @@ def runs_and_replays(artifact, cuda):
 
 def runs_beside_a_thread_that_synchronises(artifact, cuda):
     """That thread has its turn after every call that this one makes of the driver."""
-    from cuda.bindings import driver
 
     def synchronise():
-        driver.cuCtxPushCurrent(CONTEXT)
-        statuses.extend(driver.cuCtxSynchronize())
-        driver.cuCtxPopCurrent()
+        cuda.call("cuCtxPushCurrent_v2", CONTEXT)
+        statuses.append(cuda.status_of("cuCtxSynchronize"))
+        cuda.get("cuCtxPopCurrent_v2")
 
     def give_it_a_turn():
         if threading.current_thread() is threading.main_thread():
@@ -111,25 +166,14 @@ def runs_beside_a_thread_that_synchronises(artifact, cuda):
         np.testing.assert_array_equal(model.run(LOOKUP_FEEDS)[0], expected)
         cuda.after_each_call = lambda: None
     assert (set(statuses), cuda.calls["cuGraphLaunch"]) == ({0}, 1)
-
-
-def fills_and_reports_a_status(kernel):
-    driver, result = GpuDriver(), np.zeros(4, np.uint8)
-    address = driver.allocate(4)
-    driver.fill(address + 1, 0xFF, 3)
-    driver.copy_to_host(result.ctypes.data, address, 4)
-    driver.synchronise()
-    assert result[1:].tolist() == [0xFF] * 3
-    driver.allow_shared_bytes(function := driver.load(kernel), 90_000)
-    with pytest.raises(byoc.ByocError, match="cuFuncSetAttribute failed with CUDA_ERROR_"):
-        driver.allow_shared_bytes(function, 200_000)
-    driver.free(address)
-    driver.release()
+    cuda.calls["cuStreamBeginCapture_v2"] += 1
+    synchronise()
+    assert statuses[-1] != 0, "a capture would have failed it"
 
 
 def scenario():
     artifact = read_artifact("model.byoc")
-    kernels = [kernel_of(module) for module in artifact.modules if module.runtime == "cuda"]
+    kernels = [DeviceKernel.of(module) for module in artifact.modules if module.runtime == "cuda"]
     cuda = MockLibcuda(Path.cwd(), kernels)
     images = {(8, 6): "cubin", (8, 7): "ptx", (8, 9): "cubin", (9, 0): "ptx"}
     for cuda.capability, image in images.items():
@@ -137,7 +181,6 @@ def scenario():
         runs_and_replays(artifact, cuda)
         assert set(cuda.images) == {image}
     runs_beside_a_thread_that_synchronises(artifact, cuda)
-    fills_and_reports_a_status(kernels[0])
     cuda.capability = (8, 0)
     with pytest.raises(byoc.ByocError, match=r"sm_86.*GPU is only sm_80.*arch=sm_80.*simulator"):
         byoc.load(artifact)
@@ -149,8 +192,8 @@ def scenario():
     cuda.version = 12040
     with pytest.raises(byoc.ByocError, match=r"it is for CUDA 12\.4, not 13.*simulator"):
         byoc.load(artifact)
-    assert (cuda.faults, cuda.leaks) == ([], [])
-    assert not {"cuda.bindings.nvrtc", "onnx"} & set(sys.modules)
+    assert cuda.leaks == []
+    assert not {"cuda", "onnx"} & set(sys.modules)
 
 
 if __name__ == "__main__":

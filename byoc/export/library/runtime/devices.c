@@ -59,6 +59,23 @@ int download(const byoc_model *model, int64_t device, void *to, const void *from
     return status ? checked(model, device, "download", status) : call_hook(model, device, SYNCHRONISE, 0);
 }
 
+int copy_on(const byoc_model *model, int64_t device, void *to, const void *from, byoc_rows rows) {
+    if (rows.nbytes == 0 || rows.number == 0) return 0;
+    const byoc_driver *driver = &model->drivers[device];
+    if (!driver->copy) {
+        return fail(BYOC_RUN_ERROR, "the device '%s' cannot copy within its own memory",
+            description.devices[device].name);
+    }
+    return checked(model, device, "copy", driver->copy(driver->device.handle, to, from, &rows));
+}
+
+/* Whether a caller's tensor lies in a device's memory. */
+bool is_on(const byoc_model *model, int64_t device, const byoc_tensor *tensor) {
+    const byoc_driver *driver = &model->drivers[device];
+    return driver->device_type && driver->device_type == tensor->device.device_type
+        && driver->device_id == tensor->device.device_id;
+}
+
 /* A device serves one thread at a time. A model that has none needs no turns. */
 void take_turn(byoc_model *model) {
     if (description.device_count > 1) pthread_mutex_lock(&model->turn);

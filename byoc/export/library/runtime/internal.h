@@ -28,6 +28,7 @@ typedef struct {
     const char *label; /* For messages: "the input 'x'". */
     int32_t slot;
     const byoc_constant *fallback; /* An input's default. */
+    int32_t device;                /* Besides the host, where the caller may have it. */
 } Port;
 
 typedef struct {
@@ -47,6 +48,7 @@ typedef struct {
     int32_t device, constant_count, symbol_count;
     const byoc_constant *constants;
     const char *const *symbols;
+    byoc_kernel *launcher;
 } ModuleEntry;
 
 typedef struct {
@@ -145,7 +147,7 @@ bool is_dense(const byoc_tensor *tensor);
 bool overlap(const byoc_tensor *a, const byoc_tensor *b);
 void copy_densely(char *target, const byoc_tensor *source);
 int check_tensor(const byoc_tensor *tensor, const byoc_port *port, const char *label);
-int check_writable(const byoc_tensor *tensor, const byoc_port *port, const char *label);
+int check_dense(const byoc_tensor *tensor, const byoc_port *port, const char *label);
 int check_shape(const byoc_tensor *tensor, const int64_t *shape, const char *label);
 
 /* devices.c. The memory of the host is one more device's. `earlier` is the status so far: if it
@@ -157,6 +159,8 @@ int allocate_on(const byoc_model *model, int64_t device, int64_t nbytes, void **
 int free_on(const byoc_model *model, int64_t device, void *address, int earlier);
 int upload(const byoc_model *model, int64_t device, void *to, const void *from, int64_t nbytes);
 int download(const byoc_model *model, int64_t device, void *to, const void *from, int64_t nbytes);
+int copy_on(const byoc_model *model, int64_t device, void *to, const void *from, byoc_rows rows);
+bool is_on(const byoc_model *model, int64_t device, const byoc_tensor *tensor);
 void take_turn(byoc_model *model);
 void end_turn(byoc_model *model);
 

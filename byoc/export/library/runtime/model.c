@@ -74,6 +74,7 @@ static int load_module(byoc_model *model, int32_t position, int threads) {
         .threads = threads,
         .device = model->drivers[entry->device].device.handle,
         .kernels = array(entry->symbol_count, sizeof *module->kernels, &status),
+        .launcher = entry->launcher,
     };
     if (status) return status;
     for (int32_t i = 0; i < entry->constant_count; i++) {

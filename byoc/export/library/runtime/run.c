@@ -18,7 +18,7 @@ struct Loan {
 struct Frame {
     Frame *next;
     byoc_model *model;
-    const byoc_tensor *outputs;
+    const byoc_tensor *inputs, *outputs;
     byoc_state *state;
     Loan *loans;
     int64_t open_device;
@@ -79,13 +79,37 @@ static int provide_output(Frame *frame, int32_t role) {
     return check_shape(given, port + 1, description.outputs[role].label);
 }
 
+/* Whether an address is that of one of the caller's tensors on a device. */
+static bool is_resident(
+    const Frame *frame, int64_t device, int64_t address, const byoc_tensor *tensors, int32_t count) {
+    for (int32_t i = 0; i < count; i++) {
+        const byoc_tensor *each = &tensors[i];
+        if (is_on(frame->model, device, each) && start_of(each) == (char *)address) return true;
+    }
+    return false;
+}
+
+/* An upload or a download. One of a tensor that is on the device already stays there. */
+static int transfer(const Frame *frame, const int64_t *a) {
+    const byoc_signature *signature = &description.signature;
+    void *to = (void *)a[2], *from = (void *)a[3];
+    const bool is_upload = a[0] == SERVICE_UPLOAD;
+    if (is_upload ? is_resident(frame, a[1], a[3], frame->inputs, signature->input_count)
+                  : is_resident(frame, a[1], a[2], frame->outputs, signature->output_count)) {
+        return copy_on(frame->model, a[1], to, from, (byoc_rows){a[4], 1, 0, 0});
+    }
+    return (is_upload ? upload : download)(frame->model, a[1], to, from, a[4]);
+}
+
 static int perform(Frame *frame, const int64_t *a) {
     const byoc_model *model = frame->model;
     switch ((enum Service)a[0]) {
     case SERVICE_GROW: return grow(frame, a[1], &frame->slots[a[2]], a[3], a[4]);
     case SERVICE_OUTPUT: return provide_output(frame, description.output_roles[a[1]]);
-    case SERVICE_UPLOAD: return upload(model, a[1], (void *)a[2], (void *)a[3], a[4]);
-    case SERVICE_DOWNLOAD: return download(model, a[1], (void *)a[2], (void *)a[3], a[4]);
+    case SERVICE_UPLOAD:
+    case SERVICE_DOWNLOAD: return transfer(frame, a);
+    case SERVICE_COPY:
+        return copy_on(model, a[1], (void *)a[2], (void *)a[3], (byoc_rows){a[4], a[5], a[6], a[7]});
     case SERVICE_OPEN: {
         const int status = call_hook(model, a[1], OPEN, 0);
         if (!status) frame->open_device = a[1];
@@ -145,11 +169,19 @@ static void return_frame(Frame *frame, byoc_tensor *outputs) {
     free_loans(unwanted);
 }
 
+/* A tensor as the checks are to see it: on the CPU, if it is on the device that its port allows. */
+static byoc_tensor admitted(const Frame *frame, const Port *port, byoc_tensor tensor) {
+    if (is_on(frame->model, port->device, &tensor)) tensor.device.device_type = BYOC_CPU;
+    return tensor;
+}
+
 static int bind_input(Frame *frame, int32_t position, byoc_tensor tensor) {
     const Port *input = &description.inputs[position];
     const byoc_port *type = &description.signature.inputs[position];
     if (is_blank(&tensor) && input->fallback) tensor = mapped(frame->model, input->fallback);
-    int status = check_tensor(&tensor, type, input->label);
+    const bool must_be_dense = is_on(frame->model, input->device, &tensor);
+    tensor = admitted(frame, input, tensor);
+    int status = (must_be_dense ? check_dense : check_tensor)(&tensor, type, input->label);
     if (status) return status;
     int64_t *port = &frame->slots[input->slot];
     port[0] = (intptr_t)start_of(&tensor);
@@ -176,7 +208,8 @@ static int bind_output(Frame *frame, int32_t position, const byoc_tensor *inputs
     const char *label = description.outputs[position].label, *other = NULL;
     frame->slots[description.outputs[position].slot] = 0;
     if (is_blank(tensor)) return 0;
-    const int status = check_writable(tensor, &signature->outputs[position], label);
+    const byoc_tensor checked = admitted(frame, &description.outputs[position], *tensor);
+    const int status = check_dense(&checked, &signature->outputs[position], label);
     if (status) return status;
     for (int32_t i = 0; i < signature->input_count; i++) {
         if (overlap(tensor, &inputs[i])) other = description.inputs[i].label;
@@ -247,6 +280,7 @@ int model_run(
     if (status) return status;
     Frame *frame = take_frame(model);
     if (frame) {
+        frame->inputs = inputs;
         frame->outputs = outputs;
         frame->state = state;
         status = bind_and_execute(frame, inputs);

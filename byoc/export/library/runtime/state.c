@@ -59,28 +59,56 @@ static int64_t bytes_with(int64_t position, const int64_t *shape, int64_t room) 
     return bytes_of(type->dtype, type->ndim, extents);
 }
 
-/* Copies a tensor's rows to memory on the host that has another room. */
-static int restride(const byoc_state *state, int64_t position, char *target, int64_t room) {
-    const StatePort *port = &description.states[position];
+/* The rows in which a tensor is copied to memory that has another room. */
+static byoc_rows rows_of(const byoc_state *state, int64_t position, int64_t room) {
     const StateTensor *tensor = &state->tensors[position];
     const int64_t used = bytes_with(position, tensor->shape, length_of(position, tensor->shape));
-    const int64_t nbytes = bytes_with(position, tensor->shape, tensor->room);
-    const char *source = tensor->current.address;
-    if (used == 0) return 0;
+    if (used == 0) return (byoc_rows){0};
+    int64_t runs = 1;
+    for (int32_t i = 0; i < description.states[position].axis; i++) runs *= tensor->shape[i];
+    return (byoc_rows){used / runs, runs, bytes_with(position, tensor->shape, room) / runs,
+        bytes_with(position, tensor->shape, tensor->room) / runs};
+}
+
+/* Copies a tensor to memory on the host that has another room. */
+static int restride(const byoc_state *state, int64_t position, char *target, int64_t room) {
+    const int32_t device = description.states[position].device;
+    const byoc_rows rows = rows_of(state, position, room);
+    const int64_t nbytes = rows.number * rows.source_pitch;
+    const char *source = state->tensors[position].current.address;
     void *staged = NULL;
     int status = 0;
-    if (port->device != HOST) {
+    if (device != HOST && nbytes > 0) {
         status = allocate_on(state->model, HOST, nbytes, &staged);
-        if (!status) status = download(state->model, port->device, staged, source, nbytes);
+        if (!status) status = download(state->model, device, staged, source, nbytes);
         source = staged;
     }
-    int64_t runs = 1;
-    for (int32_t axis = 0; axis < port->axis; axis++) runs *= tensor->shape[axis];
-    const int64_t from = nbytes / runs, to = bytes_with(position, tensor->shape, room) / runs;
-    for (int64_t i = 0; !status && i < runs; i++) {
-        memcpy(target + i * to, source + i * from, (size_t)(used / runs));
+    for (int64_t i = 0; !status && i < rows.number; i++) {
+        memcpy(target + i * rows.target_pitch, source + i * rows.source_pitch, (size_t)rows.nbytes);
     }
     free(staged);
+    return status;
+}
+
+/* Fills memory on a tensor's device, by way of the host unless that can copy within itself. */
+static int initialise(const byoc_state *state, int64_t position, void *address, int64_t room,
+    const byoc_state *original, const byoc_tensor *given) {
+    const byoc_model *model = state->model;
+    const int32_t device = description.states[position].device;
+    if (original && model->drivers[device].copy) {
+        const void *source = original->tensors[position].current.address;
+        return copy_on(model, device, address, source, rows_of(original, position, room));
+    }
+    const int64_t nbytes = bytes_with(position, state->tensors[position].shape, room);
+    void *on_host = address;
+    int status = device == HOST ? 0 : allocate_on(model, HOST, nbytes, &on_host);
+    if (status) return status;
+    if (original) status = restride(original, position, on_host, room);
+    else if (given) copy_densely(on_host, given);
+    else memset(on_host, 0, (size_t)nbytes);
+    if (device == HOST) return status;
+    if (!status) status = upload(model, device, address, on_host, nbytes);
+    free(on_host);
     return status;
 }
 
@@ -92,19 +120,9 @@ static int store(byoc_state *state, int64_t position, int64_t room, const byoc_s
     const int32_t device = description.states[position].device;
     StateTensor *tensor = &state->tensors[position];
     const int64_t nbytes = bytes_with(position, tensor->shape, room);
-    void *on_host, *address = NULL;
-    int status = allocate_on(model, HOST, nbytes, &on_host);
-    if (status) return status;
-    if (original) status = restride(original, position, on_host, room);
-    else if (given) copy_densely(on_host, given);
-    else memset(on_host, 0, (size_t)nbytes);
-    if (device == HOST) {
-        address = on_host;
-    } else {
-        if (!status) status = allocate_on(model, device, nbytes, &address);
-        if (!status) status = upload(model, device, address, on_host, nbytes);
-        free(on_host);
-    }
+    void *address;
+    int status = allocate_on(model, device, nbytes, &address);
+    if (!status) status = initialise(state, position, address, room, original, given);
     if (status) return free_on(model, device, address, status);
     free_on(model, device, tensor->current.address, 0);
     tensor->current = (Memory){address, nbytes};
@@ -200,7 +218,7 @@ int model_state_read(byoc_state *state, int position, byoc_tensor *target) {
     const StateTensor *tensor = &state->tensors[position];
     const char *label = description.states[position].label;
     lock_state(state);
-    int status = check_writable(target, &description.signature.states[position], label);
+    int status = check_dense(target, &description.signature.states[position], label);
     if (!status) status = check_shape(target, tensor->shape, label);
     if (!status && tensor->is_blank) {
         memset(start_of(target), 0, (size_t)byoc_bytes(target));

@@ -112,7 +112,7 @@ int check_tensor(const byoc_tensor *tensor, const byoc_port *port, const char *l
     return 0;
 }
 
-int check_writable(const byoc_tensor *tensor, const byoc_port *port, const char *label) {
+int check_dense(const byoc_tensor *tensor, const byoc_port *port, const char *label) {
     const int status = check_tensor(tensor, port, label);
     if (status || is_dense(tensor)) return status;
     return fail(BYOC_INPUT_ERROR, "%s must be dense, row-major and aligned", label);

@@ -2,16 +2,14 @@
 
 import dataclasses
 import re
-import zlib
 
-import msgspec
 import numpy as np
 import onnx.numpy_helper
 import onnx.parser
 import pytest
 
 import byoc
-from byoc_cutlass.launches import kernel_of
+from byoc_cutlass.modules import DeviceKernel
 from core_ir.errors import RunError
 from support.launching import needs_simulator
 
@@ -31,9 +29,9 @@ def artifact():
 
 def run(artifact, pattern="^$", replacement=""):
     def edited(module):
-        kernel = kernel_of(module)
-        kernel = msgspec.structs.replace(kernel, ptx=re.sub(pattern, replacement, kernel.ptx))
-        return dataclasses.replace(module, data=zlib.compress(msgspec.msgpack.encode(kernel)))
+        kernel = DeviceKernel.of(module)
+        kernel = dataclasses.replace(kernel, ptx=re.sub(pattern, replacement, kernel.ptx))
+        return dataclasses.replace(module, data=kernel.module("", {}).data)
 
     modules = [edited(each) if each.runtime == "cuda" else each for each in artifact.modules]
     damaged = dataclasses.replace(artifact, modules=modules)

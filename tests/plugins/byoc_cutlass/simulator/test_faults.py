@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from byoc_cutlass.launches import integer
-from core_ir.errors import RunError, UnsupportedError
+from core_ir.errors import ByocError, RunError, UnsupportedError
 from support.launching import launch, needs_simulator
 
 pytestmark = needs_simulator
@@ -27,7 +26,7 @@ X = np.arange(100, dtype=np.float32)
 
 def rotate(old="", new="", by=1, **description):
     assert old in ROTATE
-    description = {"block": [128], "scalars": [integer(100, 32), integer(by, 32)]} | description
+    description = {"threads": 128, "scalars": [100, by]} | description
     return launch(ROTATE.replace(old, new, 1), "rotate", X, **description)[0]
 
 
@@ -55,7 +54,7 @@ def test_a_write_must_wait_for_readers():
 )
 def test_a_race_in_global_memory(old, new, grid, message):
     with pytest.raises(RunError, match=f"a race: {message}"):
-        rotate(old, new, grid=[grid])
+        rotate(old, new, blocks=grid)
 
 
 def test_volatile_stores_may_meet():
@@ -64,10 +63,10 @@ def test_volatile_stores_may_meet():
 
 def test_a_warp_s_barrier_orders_that_warp_alone():
     source = ROTATE.replace("__syncthreads", "__syncwarp")
-    (rotated,) = launch(source, "rotate", X[:32], scalars=[integer(32, 32), integer(1, 32)])
+    (rotated,) = launch(source, "rotate", X[:32], scalars=[32, 1])
     np.testing.assert_array_equal(rotated, np.roll(X[:32], -1))
     with pytest.raises(RunError, match="a race"):
-        launch(source, "rotate", X, block=[128], scalars=[integer(100, 32), integer(1, 32)])
+        launch(source, "rotate", X, threads=128, scalars=[100, 1])
 
 
 @pytest.mark.parametrize(
@@ -115,22 +114,26 @@ def test_a_shuffle_that_some_of_its_members_never_reach():
 @pytest.mark.parametrize(
     ("description", "message"),
     [
-        ({"block": [512]}, "its block has 512 threads, and the limit is 256"),
-        ({"block": [1, 1, 65]}, "its block is 65 long in z"),
-        ({"grid": [1, 65536]}, "its grid is 65536 long in y"),
-        ({"grid": [2**31]}, "its grid is"),
+        ({"threads": 512}, "its block has 512 threads, and the limit is 256"),
         ({"shared_bytes": 163 * 1024}, "it needs 167424 bytes of shared memory, and sm_80 has"),
         ({"shared_bytes": 101_000, "arch": "sm_86"}, ".* sm_86 has 101376"),
     ],
 )
 def test_a_launch_beyond_the_limits(description, message):
-    with pytest.raises(RunError, match=f"beyond the limits: {message}"):
+    with pytest.raises(ByocError, match=f"beyond the limits: {message}"):
         rotate(**description)
 
 
-def test_parameters_of_the_wrong_size():
-    with pytest.raises(RunError, match=r"takes parameters of \[8, 4, 4\] bytes.*\[8, 8, 4\]"):
-        rotate(scalars=[integer(100, 64), integer(1, 32)])
+@pytest.mark.parametrize(
+    ("scalars", "message"),
+    [
+        ([100, 1, 0], "takes 3 parameters, and has 4"),
+        ([100, 2**32], "of 4 bytes, and has 4294967296"),
+    ],
+)
+def test_parameters_that_the_kernel_does_not_take(scalars, message):
+    with pytest.raises(RunError, match=message):
+        rotate(scalars=scalars, scalar_limits=(2**40,) * len(scalars))
 
 
 @pytest.mark.parametrize(
@@ -158,5 +161,5 @@ extern "C" __global__ void copy(float *x) {
 
 @pytest.mark.parametrize(("pending", "expected"), [("0", [1, 1, 0, 0]), ("1", [np.nan] * 4)])
 def test_an_asynchronous_copy_lands_only_when_it_is_waited_for(pending, expected):
-    (x,) = launch(COPY.replace("PENDING", pending), "copy", np.ones(4, np.float32), block=[1])
+    (x,) = launch(COPY.replace("PENDING", pending), "copy", np.ones(4, np.float32), threads=1)
     np.testing.assert_array_equal(x, expected)

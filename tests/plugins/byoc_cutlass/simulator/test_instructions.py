@@ -25,7 +25,7 @@ def evaluated(expressions, a, b, result=None):
       T a = as[i], b = bs[i];
       {stores}
     }}"""
-    return launch(source, "each", a, b, results, block=[len(a)])[2]
+    return launch(source, "each", a, b, results, threads=len(a))[2]
 
 
 NAMESAKES = ["exp", "log", "sin", "cos", "tan", "tanh", "sinh", "sqrt", "log1p", "expm1"]
@@ -112,9 +112,21 @@ def test_every_float16_and_the_ties_between_them():
         ties = (exact + np.roll(exact, 1)) / 2
         ties[:2] = 65519, 65520
         expected = ties.astype(np.float16)
-    narrowed, widened, _ = launch(source, "halves", halves, ties, ties, grid=[256], block=[256])
+    narrowed, widened, _ = launch(source, "halves", halves, ties, ties, blocks=256, threads=256)
     np.testing.assert_array_equal(widened, exact)
     np.testing.assert_array_equal(narrowed, expected)
+
+
+def test_bfloat16_takes_a_tie_to_even_and_keeps_a_nan():
+    source = r"""
+    extern "C" __global__ void narrowed(float *x) {
+      unsigned short bits;
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x[threadIdx.x]));
+      x[threadIdx.x] = __uint_as_float(bits << 16);
+    }"""
+    x = np.array([1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8 - 2**-20, 3.4e38, np.nan], np.float32)
+    (y,) = launch(source, "narrowed", x, threads=5)
+    np.testing.assert_array_equal(y, [1, 1 + 2**-6, -1 - 2**-7, np.inf, np.nan])
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("rna", [0, 1, 1, 2]), ("rn", [0, 0, 1, 2])])
@@ -125,7 +137,7 @@ def test_tf32_takes_a_tie_away_from_zero_or_to_even(mode, steps):
       asm("cvt.{mode}.tf32.f32 %0, %1;" : "=r"(x[threadIdx.x]) : "f"(value));
     }}"""
     x = -1 - np.float32([0.25, 0.5, 0.75, 1.5]) / 1024
-    (rounded,) = launch(source, "rounded", x, block=[4], arch="sm_90")
+    (rounded,) = launch(source, "rounded", x, threads=4, arch="sm_90")
     np.testing.assert_array_equal(rounded, -1 - np.float32(steps) / 1024)
 
 
