@@ -3,7 +3,8 @@
     python benchmarks/gpu.py [--precision fp16] [--tune] [--only checks]
 
 The checks reach every kind of kernel and of driver call, and each gives its largest error.
-It needs the extra [cuda] and PyTorch, and no network. With --simulate it needs no GPU and runs
+It needs the extra [cuda], PyTorch and a C compiler, and no network: see `pack_gpu.py`.
+With --simulate it needs no GPU and runs
 the same code at tiny sizes, whose times say nothing about a GPU. It goes on after a failure, and
 then exits with 1.
 """
@@ -16,143 +17,53 @@ from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
+from gpu_checks import ids, in_each_precision, in_one_precision, small_encoder, small_resnet
 from harness import largest_error
 from networks import (
     CHAIN_WORDS,
     TorchOps,
     as_onnx,
     chain,
-    convolved,
     dense,
+    depthwise,
     encoder,
     resnet,
     seeded,
 )
 
 import byoc
-from byoc.frontend import import_onnx
 from byoc.support.timing import time_calls
-from byoc_cutlass.driver import GpuDriver
-from core_ir.evaluate import evaluate
+from byoc_cutlass.device import CudaDevice
 
-TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
 """Of the largest error, over the largest result."""
-WORDS = 50
 WARM_UPS = 3
-"""The first run launches, and the second captures a graph."""
-
-
-def ids(*shape):
-    return np.random.default_rng(0).integers(0, WORDS, shape)
-
-
-def small_encoder(length, heads, width):
-    sizes = {"layers": 1, "heads": heads, "width": width, "hidden": 2 * width, "words": WORDS}
-    return partial(encoder, length=length, **sizes), ids(2, length)
-
-
-def small_resnet(width):
-    return partial(resnet, blocks=(1, 1), width=width, classes=8), seeded("x", (1, 3, 19, 23))
-
-
-def gated_layer(columns):
-    def network(ops, x):
-        y = dense(ops, x, "layer", 72, columns)
-        return ops.node("Mul", y, ops.node("Sigmoid", y))
-
-    return network, seeded("x", (16999, 72))
-
-
-def wide_convolution(filters):
-    network = partial(convolved, name="conv", inputs=8, outputs=filters, size=3)
-    return network, seeded("x", (1, 8, 127, 135))
-
-
-def generated_kernels():
-    """Make a network of a depthwise convolution, a transposition, and long and short rows."""
-
-    def network(ops, x):
-        x = ops.node("Conv", x, ops.weight("w", (300, 1, 3, 3), 0.3), group=300)
-        x = ops.node("Softmax", ops.node("Transpose", x, perm=(0, 2, 3, 1)))
-        return ops.node("Concat", ops.node("Softmax", x, axis=1), x, axis=3)
-
-    return network, seeded("x", (2, 300, 7, 11))
-
-
-def against_evaluator(network, x, load, **options):
-    """Check three runs on different data: one launches, one captures a graph, one replays it."""
-    model = as_onnx(network, x)
-    return _error_over(model, [np.roll(x, n) for n in range(3)], load, options)
-
-
-def at_open_sizes(load):
-    network, _ = small_resnet(8)
-    images = [seeded("x", shape) for shape in [(1, 3, 19, 23), (3, 3, 8, 33)]]
-    model = as_onnx(network, images[0], ("batch", 3, "height", "width"))
-    return _error_over(model, images * 3, load, {})
-
-
-def after_a_wrong_index(load):
-    """Check that a kernel reports an index out of range, and that the next run is right."""
-    network, x = small_encoder(16, 2, 32)
-    with load(as_onnx(network, x)) as loaded:
-        expected = loaded.run({"x": x})
-        try:
-            loaded.run({"x": x + WORDS})
-        except byoc.ByocError as error:
-            if "out of range" not in str(error):
-                raise
-            return largest_error(loaded.run({"x": x}), expected)
-    return np.inf
-
-
-def _error_over(model, inputs, load, options):
-    module = import_onnx(model)
-    with load(model, **options) as loaded:
-        pairs = [(loaded.run({"x": x})[0], evaluate(module, {"x": x})[0]) for x in inputs]
-    return largest_error(*zip(*pairs, strict=True))
-
-
-def in_each_precision(is_tiny):
-    """List each precision's checks, which reach every template, alignment, tile and epilogue."""
-    networks = {"encoder": small_encoder(16, 2, 32), "residual network": small_resnet(8)}
-    if not is_tiny:
-        networks |= {
-            "encoder, odd sizes": small_encoder(13, 3, 21),
-            "residual network, odd sizes": small_resnet(5),
-            "product, middle tile": gated_layer(136),
-            "product, large tile": gated_layer(264),
-            "convolution, middle tile": wide_convolution(136),
-            "convolution, large tile": wide_convolution(264),
-        }
-    return {name: partial(against_evaluator, *case) for name, case in networks.items()}
-
-
-def in_one_precision(is_tiny):
-    encoder_with = partial(against_evaluator, *small_encoder(16, 2, 32))
-    checks = {
-        "generated kernels": partial(against_evaluator, *generated_kernels()),
-        "open sizes": at_open_sizes,
-        "an index out of range": after_a_wrong_index,
-        "code for sm_80": partial(encoder_with, arch="sm_80"),
-    }
-    return checks if is_tiny else checks | {"tuned tiles": partial(encoder_with, tune=True)}
+"""The first run launches, and the second makes a graph."""
+REPEATS = 8
+"""A kernel is timed so many times in a row, so that a run's own cost counts for little."""
 
 
 class Bench:
     def __init__(self, flags):
         self.flags, self.failures, self.start = flags, [], time.monotonic()
+        self.is_tiny = flags.simulate
         self.arch, machine = ("sm_80", "the simulator") if flags.simulate else find_gpu()
         self.torch = find_torch(needs_cuda=not flags.simulate)
         peer = f"PyTorch {self.torch.__version__}" if self.torch else "no PyTorch to compare with"
         print(f"{machine}, code for {self.arch}, {peer}", flush=True)
 
-    def load(self, model, **options):
+    def build(self, model, state=None, **options):
         target = byoc.Target("cutlass", **{"arch": self.arch} | options)
-        artifact = byoc.partition_and_build(model, [target], fallback=None)
-        if [region["target"] for region in artifact.report.to_dict()["regions"]] != ["cutlass"]:
-            raise byoc.ByocError("the model is not one cutlass region")
-        return byoc.load(artifact, devices={"cuda": {"simulate": self.flags.simulate}})
+        artifact = byoc.partition_and_build(
+            model, [target], fallback=None, strict=True, state=state or {}
+        )
+        if {region["target"] for region in artifact.report.to_dict()["regions"]} != {"cutlass"}:
+            raise byoc.ByocError("the model is not all on the GPU")
+        return artifact
+
+    def load(self, model, **options):
+        devices = {"cuda": {"simulate": self.flags.simulate}}
+        return byoc.load(self.build(model, **options), devices=devices)
 
     def report(self, name, precision, work):
         """Run `work` and print its outcome. It gives its error, or None, and a remark."""
@@ -169,28 +80,39 @@ class Bench:
         print(f"{time.monotonic() - self.start:4.0f} s  {name:28} {precision}  {text}", flush=True)
 
     def check(self, checks, precision):
-        load = partial(self.load, precision=precision)
         for name, check in checks.items():
-            self.report(name, precision, lambda check=check: (check(load), ""))
+            self.report(name, precision, lambda check=check: (check(self, precision), ""))
 
     def seconds(self, run):
-        """Time a second's runs, from the host's memory to the host's. Also give one's result."""
+        """Time a second's runs. Also give one's result."""
         result, least = run(), 0 if self.flags.simulate else 1
         return statistics.median(time_calls(run, 5, seconds=least, warm_up=WARM_UPS - 1)), result
 
-    def compare(self, network, x):
-        """Give how far byoc and PyTorch differ, and the seconds of each that is there."""
-        precision = self.flags.precision
-        with self.load(as_onnx(network, x), precision=precision, tune=self.flags.tune) as loaded:
-            ours, (got,) = self.seconds(partial(loaded.run, {"x": x}))
-        if not self.torch:
-            return None, np.array([ours])
-        ops = TorchOps(self.torch, "cpu" if self.flags.simulate else "cuda", precision)
-        theirs, expected = self.seconds(partial(ops.run, network, x))
-        return largest_error([got], [expected]), np.array([ours, theirs])
+    def compare(self, network, x, shape=None, precision=None, is_resident=False):
+        """Give how far byoc and PyTorch differ, and the seconds of each that is there.
 
-    def compare_model(self, network, x):
-        error, times = self.compare(network, x)
+        Runs go from the host's memory to the host's, unless `x` and a result like it stay resident.
+        """
+        precision, torch = precision or self.flags.precision, self.torch
+        is_resident = is_resident and torch and not self.is_tiny
+        given = torch.from_numpy(x).cuda() if is_resident else x
+        out = [torch.empty_like(given)] if is_resident else None
+        with self.load(
+            as_onnx(network, x, shape), precision=precision, tune=self.flags.tune
+        ) as ours:
+            seconds, (got,) = self.seconds(partial(ours.run, {"x": given}, out=out))
+        if not torch:
+            return None, np.array([seconds])
+        ops = TorchOps(torch, "cpu" if self.is_tiny else "cuda", precision)
+        if is_resident:
+            theirs, expected = self.seconds(partial(ops.run_resident, network, ops.uploaded(x)))
+            got, expected = (y.float().cpu().numpy() for y in (got, expected))
+        else:
+            theirs, expected = self.seconds(partial(ops.run, network, x))
+        return largest_error([got], [expected]), np.array([seconds, theirs])
+
+    def compare_model(self, *arguments, **options):
+        error, times = self.compare(*arguments, **options)
         return error, side_by_side(times, lambda seconds: f"{seconds * 1e3:.3f} ms")
 
     def compare_products(self, size, length):
@@ -210,11 +132,11 @@ def side_by_side(times, shown):
 
 
 def find_gpu():
-    gpu = GpuDriver()
+    gpu = CudaDevice()
     gpu.release()
     if not gpu.arch:
-        sys.exit(f"the {gpu.name} is older than sm_80")
-    return gpu.arch, gpu.name
+        sys.exit(f"the {gpu.hardware} is older than sm_80")
+    return gpu.arch, gpu.hardware
 
 
 def find_torch(needs_cuda):
@@ -225,16 +147,56 @@ def find_torch(needs_cuda):
     return torch if not needs_cuda or torch.cuda.is_available() else None
 
 
-def comparisons(bench, is_tiny):
-    sizes, length = ([32], 1) if is_tiny else ([2048, 4096, 8192], 16)
+def repeated(layer):
+    def network(ops, x):
+        for _ in range(REPEATS):
+            x = layer(ops, x)
+        return x
+
+    return network
+
+
+def kernel_networks(is_tiny):
+    """List networks that are each one kind of kernel, with an input and perhaps a precision."""
+
+    def attended(ops, x):
+        return ops.add(x, ops.attention(x, x, x, 16, 64))
+
+    def narrowed(ops, x):
+        return dense(ops, dense(ops, x, "down", 8192, 256), "up", 256, 8192)
+
+    def normalised(ops, x):
+        return ops.layer_norm(x, *(ops.weight(name, (768,), 0.5) for name in ("scale", "bias")))
+
+    cases = {
+        "attention": (attended, (4, 2048, 1024), (1, 5, 1024), None),
+        "small results": (narrowed, (16, 8192), (1, 8192), None),
+        "depthwise": (partial(depthwise, channels=144), (16, 144, 56, 56), (1, 144, 3, 3), None),
+        "layer norm": (normalised, (16384, 768), (2, 768), "fp32"),
+        "softmax of long rows": (lambda ops, x: ops.softmax(x), (2, 1 << 22), (2, 1 << 14), "fp32"),
+    }
+    for name, (layer, shape, tiny_shape, precision) in cases.items():
+        x = seeded("x", tiny_shape if is_tiny else shape, 0.1)
+        yield f"{REPEATS} x {name}", layer if is_tiny else repeated(layer), x, precision
+
+
+def comparisons(bench):
+    sizes, length = ([32], 1) if bench.is_tiny else ([2048, 4096, 8192], 16)
     models = {"encoder": small_encoder(16, 2, 32), "residual network": small_resnet(8)}
-    if not is_tiny:
-        image = seeded("x", (1, 3, 224, 224))
-        models = {"BERT-base, 1 x 128": (encoder, ids(1, 128)), "ResNet-50": (resnet, image)}
+    if not bench.is_tiny:
+        models = {
+            "BERT-base, 1 x 128": (encoder, ids(1, 128)),
+            "BERT-base, open batch of 1": (encoder, ids(1, 128), ("batch", 128)),
+            "ResNet-50": (resnet, seeded("x", (1, 3, 224, 224))),
+        }
     for name, model in models.items():
-        yield name, partial(bench.compare_model, *model)
+        yield name, bench.flags.precision, partial(bench.compare_model, *model)
     for size in sizes:
-        yield f"GEMM, size {size}", partial(bench.compare_products, size, length)
+        compare = partial(bench.compare_products, size, length)
+        yield f"GEMM, size {size}", bench.flags.precision, compare
+    for name, network, x, own in kernel_networks(bench.is_tiny):
+        compare = partial(bench.compare_model, network, x, precision=own, is_resident=True)
+        yield name, own or bench.flags.precision, compare
 
 
 def main():
@@ -248,11 +210,11 @@ def main():
     bench, is_tiny = Bench(flags), flags.simulate
     if flags.only != "timings":
         for precision in [flags.precision] if is_tiny else TOLERANCES:
-            bench.check(in_each_precision(is_tiny), precision)
-        bench.check(in_one_precision(is_tiny), "fp32")
+            bench.check(in_each_precision(bench), precision)
+        bench.check(in_one_precision(bench), "fp32")
     if flags.only != "checks":
-        for name, compare in comparisons(bench, is_tiny):
-            bench.report(name, flags.precision, compare)
+        for name, precision, compare in comparisons(bench):
+            bench.report(name, precision, compare)
         if is_tiny:
             print("These are the simulator's times. They say nothing about a GPU.")
     if bench.failures:

@@ -5,7 +5,7 @@ A network is a function of `(ops, x)`, where `ops` is an `OnnxOps` or a `TorchOp
 
 import math
 import zlib
-from functools import partialmethod
+from functools import partial, partialmethod
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -27,6 +27,11 @@ def convolved(ops, x, name, inputs, outputs, size, stride=1):
     """Add a convolution, whose bias stands for a folded batch normalisation."""
     weight = ops.weight(f"{name}.w", (outputs, inputs, size, size), (inputs * size**2) ** -0.5)
     return ops.conv(x, weight, ops.weight(f"{name}.b", (outputs,), 0.1), stride, size // 2)
+
+
+def depthwise(ops, x, channels):
+    weight, bias = ops.weight("w", (channels, 1, 3, 3), 0.4), ops.weight("b", (channels,), 0.1)
+    return ops.relu(ops.conv(x, weight, bias, 1, 1, groups=channels))
 
 
 def encoder(ops, ids, length=128, layers=12, heads=12, width=768, hidden=3072, words=30522):
@@ -93,6 +98,7 @@ class OnnxOps:
     add = partialmethod(node, "Add")
     relu = partialmethod(node, "Relu")
     gelu = partialmethod(node, "Gelu")
+    softmax = partialmethod(node, "Softmax")
     matmul = partialmethod(node, "MatMul")
     lookup = partialmethod(node, "Gather")
     layer_norm = partialmethod(node, "LayerNormalization")
@@ -107,8 +113,10 @@ class OnnxOps:
     def linear(self, x, weight, bias):
         return self.add(self.matmul(x, weight), bias)
 
-    def conv(self, x, weight, bias, stride, pad):
-        return self.node("Conv", x, weight, bias, strides=[stride] * 2, pads=[pad] * 4)
+    def conv(self, x, weight, bias, stride, pad, groups=1):
+        return self.node(
+            "Conv", x, weight, bias, strides=[stride] * 2, pads=[pad] * 4, group=groups
+        )
 
     def max_pool(self, x):
         return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -134,9 +142,10 @@ class TorchOps:
 
     def __init__(self, torch, device, precision):
         self.torch, self.functional, self.weights = torch, torch.nn.functional, {}
-        self.device, self.dtype = device, torch.half if precision == "fp16" else torch.float
+        self.device = device
+        self.dtype = {"fp16": torch.half, "bf16": torch.bfloat16}.get(precision, torch.float)
         self.add, self.relu, self.matmul = torch.add, torch.relu, torch.matmul
-        self.gelu = self.functional.gelu
+        self.gelu, self.softmax = self.functional.gelu, partial(torch.softmax, dim=-1)
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         torch.backends.cudnn.allow_tf32 = precision == "tf32"
         torch.backends.cudnn.benchmark = True
@@ -145,6 +154,14 @@ class TorchOps:
         """Run a network from the host's memory to the host's memory, as byoc does."""
         with self.torch.inference_mode():
             return network(self, self.uploaded(array)).float().cpu().numpy()
+
+    def run_resident(self, network, x):
+        """Run a network on a tensor of the device, and wait for its result there."""
+        with self.torch.inference_mode():
+            y = network(self, x)
+        if x.is_cuda:
+            self.torch.cuda.synchronize()
+        return y
 
     def uploaded(self, array):
         x = self.torch.from_numpy(array).to(self.device)
@@ -159,8 +176,8 @@ class TorchOps:
     def linear(self, x, weight, bias):
         return self.functional.linear(x, weight.T, bias)
 
-    def conv(self, x, weight, bias, stride, pad):
-        return self.functional.conv2d(x, weight, bias, stride, pad)
+    def conv(self, x, weight, bias, stride, pad, groups=1):
+        return self.functional.conv2d(x, weight, bias, stride, pad, groups=groups)
 
     def lookup(self, table, ids):
         return self.functional.embedding(ids, table)

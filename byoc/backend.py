@@ -172,7 +172,7 @@ class Backend(ABC):
         some opaque nodes, by a trial run if there are `feeds`. None if it cannot run them."""
         return None
 
-    def launcher(self) -> Kernel | None:
+    def native_launcher(self) -> Kernel | None:
         """Provisional: a raw kernel of the loop IR that launches its modules on their device.
         The host compiles it, so that a runtime has native code which no C compiler built."""
         return None

@@ -101,15 +101,6 @@ class Device(ABC):
     def download(self, target: Array, address: int) -> None:
         """Copy into a dense array, which is not read before the next `synchronise`."""
 
-    def copy(self, target: int, source: int, rows: Rows) -> None:
-        """Provisional: copy within the device. If a class has this, state never leaves there."""
-        raise RunError("it cannot copy within its own memory")
-
-    def adopt(self, tensor: object, is_written: bool) -> DeviceTensor | None:
-        """Provisional: view another library's dense tensor, or give None if it is not in this kind
-        of memory. What is asked from now on follows that library's work. It needs `copy`."""
-        return None
-
     def poison(self, address: int, nbytes: int) -> None:
         """Fill memory with the byte 0xFF, for the debug executor."""
         self.upload(address, np.full(nbytes, POISON, np.uint8))
@@ -136,6 +127,23 @@ class Device(ABC):
     def native_form(cls, options: Any) -> native.NativeForm | None:
         """The driver of an exported library, with these options, or None if it needs Python."""
         return None
+
+
+class SharedDevice(Device):
+    """Provisional: a device on which other libraries keep tensors, and which copies within itself.
+
+    A caller's inputs and outputs may stay there, and a state never leaves.
+    """
+
+    @abstractmethod
+    def copy(self, target: int, source: int, rows: Rows) -> None: ...
+
+    @abstractmethod
+    def adopt(self, tensor: object, is_written: bool) -> DeviceTensor | None:
+        """View another library's dense tensor, or give None if it is not in this kind of memory.
+
+        Whatever is asked from now on follows that library's work on it.
+        """
 
 
 class OpaqueDevice(Device, Generic[Buffer]):

@@ -64,7 +64,7 @@ class RuntimeModule:
     c_source: CSource | None = field(default=None, repr=False, compare=False)
     """For `export_c`. It is not saved."""
     launcher: str = ""
-    """The symbol of its backend's `launcher`, as the host compiled it. Link fills it in."""
+    """The symbol of its backend's `native_launcher`, as the host compiled it. Link fills it in."""
 
 
 class Runtime(ABC):

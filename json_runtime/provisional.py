@@ -1,9 +1,9 @@
 """What plugins may use of this package, though it may change in any release.
 
-That is raw memory, the memory planner, sizes, thread pools and shared libraries.
+That is raw memory, the memory planner, sizes, thread pools, shared libraries and shared devices.
 """
 
-from json_runtime.device import Rows
+from json_runtime.device import Rows, SharedDevice
 from json_runtime.format.records import Record, to_size
 from json_runtime.format.sizes import SizeResolver, symbols_in
 from json_runtime.memory.planner import Block, lifetimes, plan_memory
@@ -18,6 +18,7 @@ __all__ = [
     "Block",
     "Record",
     "Rows",
+    "SharedDevice",
     "SharedLibrary",
     "SizeResolver",
     "WorkerThreads",

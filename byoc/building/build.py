@@ -170,7 +170,7 @@ class Build:
         launchers = {
             name: compile_(f"{name}_launcher", kernel)
             for name in generated
-            if (kernel := self.target_set.backends[name].launcher())
+            if (kernel := self.target_set.backends[name].native_launcher())
         }
         machine = partial(compile_, "program")
         return link(partitioned, generated, runtime, self.executor, modules, machine, launchers)

@@ -113,7 +113,7 @@ def _team_size(loop: For, geometry: Geometry) -> int:
     """How many threads share an iteration of an outer loop.
 
     One, with no parallel loop inside; a block, where it shares memory or has work for each thread,
-    or for most if there are few iterations; and otherwise a warp. Without shuffles, it is the
+    or vectors for most and few iterations; and otherwise a warp. Without shuffles, it is the
     smallest block that covers the work.
     """
     inner = [s.extent for s in statements(loop.body) if isinstance(s, For) and s.is_parallel]
@@ -126,7 +126,7 @@ def _team_size(loop: For, geometry: Geometry) -> int:
         return 1 << (max(longest, 1) - 1).bit_length()
     # Of unknown lengths, warps waste less, if there may be enough of them to fill the device.
     are_few = proves_at_most(loop.extent, geometry.threads)
-    longest = geometry.threads // 2 if are_few else geometry.threads
+    longest = geometry.threads // 2 if are_few and geometry.vector_bytes else geometry.threads
     is_long = any(n > longest if isinstance(n, int) else are_few for n in inner)
     return geometry.threads if is_long else geometry.warp
 

@@ -44,7 +44,7 @@ typedef struct {
     byoc_device device;
     int32_t (*release)(void *handle); /* Called last, once all of its memory has been freed. */
     const char *(*explain)(int32_t status);
-    /* Provisional: as `Device.copy`, and where a caller's tensor says it is if it is here. */
+    /* Provisional: as `SharedDevice.copy`, and where a caller's tensor says it is if it is here. */
     int32_t (*copy)(void *handle, void *target, const void *source, const byoc_rows *rows);
     int32_t device_type, device_id;
 } byoc_driver;

@@ -102,8 +102,8 @@ class Model:
             cleanup.callback(self._executors.close)
             self._devices = devices
             turn, is_debug = self._executors.turn, artifact.executor == "debug"
-            adopting = [device for device in devices.values() if device.can_adopt]
-            self._residence = Residence(program, adopting, turn, is_debug) if adopting else None
+            shared = [device for device in devices.values() if device.is_shared]
+            self._residence = Residence(program, shared, turn, is_debug) if shared else None
             self._layout = StateLayout(program, devices, turn)
             self.states = self._layout.specs
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)

@@ -6,13 +6,13 @@ from that very device, the copy is made within the device. Any other goes throug
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from core_ir.errors import InputError
 from core_ir.types import HOST, Array
-from json_runtime.device import DeviceTensor, Memory
+from json_runtime.device import DeviceTensor, Memory, SharedDevice
 from json_runtime.format.program import Program
 from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.system.allocation import new_array
@@ -37,10 +37,10 @@ class Resident(NamedTuple):
 def resident(
     value: object, devices: Iterable[LoadedDevice], what: str, is_written: bool = False
 ) -> Resident | None:
-    """Find which of the devices a caller's tensor is on, if any."""
+    """Find which of some shared devices a caller's tensor is on, if any."""
     for device in () if value is None or isinstance(value, np.ndarray) else devices:
         try:
-            tensor = device.device.adopt(value, is_written)
+            tensor = cast(SharedDevice, device.device).adopt(value, is_written)
         except Exception as error:
             raise InputError(f"the device {device.name!r} cannot take {what}: {error}") from error
         if tensor:

@@ -44,27 +44,29 @@ class StateTensor:
 
     def copy(self) -> StateTensor:
         """Make a copy. If it is to grow, it gets room to double."""
-        other = replace(self)
-        other.make_room(0 if self.axis is None else 2 * self.shape[self.axis])
-        return other
+        room = 0 if self.axis is None else 2 * self.shape[self.axis]
+        return replace(self, memory=self._stored(room))
 
     def make_room(self, room: int) -> None:
         """Move to memory that has exactly this room."""
+        self.memory = self._stored(room)
+
+    def _stored(self, room: int) -> Memory:
+        """Copy the value to new memory. Only a shared device can do that without the host."""
         old, device, axis = self.memory, self.device, self.axis or 0
         shape = tuple(room if i == self.axis else extent for i, extent in enumerate(self.shape))
-        if device and device.can_copy and isinstance(old, DeviceTensor):
-            new = _borrowed(device, shape, old.dtype)
+        if device and device.is_shared and isinstance(old, DeviceTensor):
+            new, size = _borrowed(device, shape, old.dtype), old.dtype.itemsize
             used, *pitches = (
-                math.prod(each[axis:]) * old.dtype.itemsize
-                for each in (self.shape, shape, old.shape)
+                size * math.prod(each[axis:]) for each in (self.shape, shape, old.shape)
             )
             device.copy(new.address, old.address, Rows(used, math.prod(shape[:axis]), *pitches))
-            self.memory = new
-            return
+            return new
         _corner(whole := new_array(shape, old.dtype), self.shape)[...] = self.on_host()
-        if device:
-            device.upload(new := _borrowed(device, shape, old.dtype), whole)
-        self.memory = new if device else whole
+        if device is None:
+            return whole
+        device.upload(new := _borrowed(device, shape, old.dtype), whole)
+        return new
 
     def on_host(self) -> Array:
         """The value, as a view of the memory if that is the host's."""
@@ -103,8 +105,8 @@ class StateLayout:
         others = (i for i in range(len(program.outputs)) if i not in self.by_output)
         self.returned = {output: n for n, output in enumerate(others)}
         """The caller's position for each output that it gets."""
-        self._adopting = [device for device in devices.values() if device.can_adopt]
-        self.taking_turn = taking_turn if any(self.devices) or self._adopting else nullcontext
+        self._shared = [device for device in devices.values() if device.is_shared]
+        self.taking_turn = taking_turn if any(self.devices) or self._shared else nullcontext
 
     def index(self, name: str) -> int:
         if name not in self.indices:
@@ -115,7 +117,7 @@ class StateLayout:
         """Check a state's value, and copy it to where the state lives."""
         spec, device = self.specs[index], self.devices[index]
         what = f"the state {spec.name!r}"
-        if found := resident(value, self._adopting, what):
+        if found := resident(value, self._shared, what):
             value = found.as_input_on(spec.device)
         dense = conformed(value, spec.type, InputError, what)
         tensor = StateTensor.of(dense, self.pairs[index].axis, device)

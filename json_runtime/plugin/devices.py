@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from core_ir.errors import ArtifactError, ByocError, OptionError, PluginError, RunError
 from core_ir.types import Array, DType, TensorType
-from json_runtime.device import Device, DeviceTensor, Memory, Rows, viewed
+from json_runtime.device import Device, DeviceTensor, Memory, Rows, SharedDevice, viewed
 from json_runtime.format.artifact import Artifact
 from json_runtime.format.program import Constant, Open, Program, Scratch
 from json_runtime.format.records import described
@@ -27,8 +27,7 @@ class LoadedDevice:
 
     def __init__(self, name: str, device: Device) -> None:
         self.name, self.device = name, device
-        self.can_copy = _overrides(type(device), "copy")
-        self.can_adopt = _overrides(type(device), "adopt")
+        self.is_shared = isinstance(device, SharedDevice)
         self._is_active = self._is_open = False
         self._is_busy = self._is_lost = False
         self._in_flight: dict[str, Open] = {}
@@ -169,7 +168,7 @@ def alignment_of(name: str) -> int:
 
 def can_copy(name: str) -> bool:
     """Whether a build may plan copies within a device."""
-    return _overrides(_class_to_build_for(name), "copy")
+    return issubclass(_class_to_build_for(name), SharedDevice)
 
 
 def _class_to_build_for(name: str) -> type[Device]:
@@ -178,10 +177,6 @@ def _class_to_build_for(name: str) -> type[Device]:
         return DEVICES.find(name, None)
     except PluginError:
         return Device
-
-
-def _overrides(device: type[Device], method: str) -> bool:
-    return getattr(device, method) is not getattr(Device, method)
 
 
 def _stated_alignment(name: str, device: type[Device]) -> int:

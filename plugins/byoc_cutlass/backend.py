@@ -73,7 +73,7 @@ class CutlassBackend(Backend):
         """Tuned tiles are remembered on their own, and may be measured anew."""
         return None if self.options.tune else ""
 
-    def launcher(self) -> Kernel:
+    def native_launcher(self) -> Kernel:
         from byoc_cutlass.launcher import launcher
 
         return launcher()

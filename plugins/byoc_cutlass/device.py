@@ -5,11 +5,10 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, get_args
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from byoc_cutlass.driver import Copy2D, Cu, Driver
@@ -18,9 +17,9 @@ from byoc_cutlass.launch_queue import STATUS_BYTES, LaunchQueue
 from byoc_cutlass.modules import Arch, DeviceKernel, capability_of
 from core_ir.errors import ArtifactError, RunError
 from core_ir.types import Array
-from json_runtime import Device, DeviceTensor
+from json_runtime import DeviceTensor
 from json_runtime.native import NativeForm
-from json_runtime.provisional import POISON, Rows, address_of
+from json_runtime.provisional import POISON, Rows, SharedDevice, address_of
 
 OLDEST_DRIVER = 13000
 """Machine code from NVRTC 13 needs a driver for CUDA 13.0."""
@@ -33,7 +32,7 @@ _SIMULATOR = (
 )
 
 
-class CudaDevice(Device):
+class CudaDevice(SharedDevice):
     """An NVIDIA GPU, or its simulator: a stream in the primary context, which others share.
 
     A region's launches are queued. A sequence that comes again is replayed as a CUDA graph.
@@ -59,6 +58,9 @@ class CudaDevice(Device):
         self._graphs: dict[int, tuple[bytes, int] | None] = {}
         """By the checksum of a sequence: it and its graph, or None if it has come only once."""
         self._statuses: list[tuple[ctypes.c_int32, Sequence[str]]] = []
+        self._copy_words = words = (ctypes.c_int64 * Copy2D.WORDS)()
+        words[Copy2D.TARGET_TYPE] = words[Copy2D.SOURCE_TYPE] = Cu.MEMORYTYPE_DEVICE
+        self._is_active = False
         with ExitStack() as acquired:  # unwound only if this fails
             self._context = self.driver.get("cuDevicePrimaryCtxRetain", gpu)
             acquired.callback(self.driver.call, "cuDevicePrimaryCtxRelease_v2", gpu)
@@ -92,11 +94,14 @@ class CudaDevice(Device):
         if rows.number == 1:
             self._call("cuMemcpyAsync", target, source, rows.nbytes, self.stream)
             return
-        words = np.zeros(Copy2D.WORDS, np.int64)
-        words[[Copy2D.TARGET_TYPE, Copy2D.SOURCE_TYPE]] = Cu.MEMORYTYPE_DEVICE
-        words[[Copy2D.TARGET, Copy2D.SOURCE]] = target, source
-        words[[Copy2D.WIDTH, Copy2D.HEIGHT, Copy2D.TARGET_PITCH, Copy2D.SOURCE_PITCH]] = rows
-        self._call("cuMemcpy2DAsync_v2", address_of(words), self.stream)
+        words = self._copy_words
+        words[Copy2D.TARGET], words[Copy2D.SOURCE] = target, source
+        words[Copy2D.WIDTH], words[Copy2D.HEIGHT] = rows.nbytes, rows.number
+        words[Copy2D.TARGET_PITCH], words[Copy2D.SOURCE_PITCH] = (
+            rows.target_pitch,
+            rows.source_pitch,
+        )
+        self._call("cuMemcpy2DAsync_v2", ctypes.addressof(words), self.stream)
 
     def poison(self, address: int, nbytes: int) -> None:
         self._call("cuMemsetD8Async", address, POISON, nbytes, self.stream)
@@ -141,18 +146,20 @@ class CudaDevice(Device):
         finally:
             self._raise_failed_check()  # which is the likely cause of any fault that followed it
 
-    def open(self) -> None:
-        """Make the context current, since the launcher submits a queue that fills up."""
+    def activate(self) -> None:
+        """Make our context current for a run, in which the launcher may call the driver too."""
         self.driver.call("cuCtxPushCurrent_v2", self._context)
+        self._is_active = True
 
     def close(self) -> None:
-        try:
-            self._flush()
-        finally:
-            self.driver.get("cuCtxPopCurrent_v2")
+        self._flush()
 
     def deactivate(self) -> None:
-        self.synchronise()
+        try:
+            self.synchronise()
+        finally:
+            self._is_active = False
+            self.driver.get("cuCtxPopCurrent_v2")
 
     def release(self) -> None:
         self._statuses.clear()
@@ -220,10 +227,12 @@ class CudaDevice(Device):
 
     def _flush(self) -> None:
         """Send the queue to the driver, as a graph if there is one for it."""
+        if self.queue.is_clear:
+            return
         try:
             if graph := self._graph():
                 self.driver.call("cuGraphLaunch", graph, self.stream)
-            elif self.queue.contents:
+            else:
                 self.queue.submit()
         finally:
             self.queue.clear()
@@ -269,9 +278,12 @@ class CudaDevice(Device):
         with self._current():
             return self.driver.get(function, *arguments)
 
+    def _current(self) -> AbstractContextManager[None]:
+        """Have our context be current, since any thread may use or close a model between runs."""
+        return nullcontext() if self._is_active else self._pushed()
+
     @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Make our context current on this thread, since any thread may run or close a model."""
+    def _pushed(self) -> Iterator[None]:
         self.driver.call("cuCtxPushCurrent_v2", self._context)
         try:
             yield

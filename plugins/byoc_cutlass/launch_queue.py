@@ -73,6 +73,10 @@ class LaunchQueue:
         return memoryview(self._words)[Queue.RECORDS : self._words[Queue.END]].cast("B")
 
     @property
+    def is_clear(self) -> bool:
+        return self._words[Queue.END] == Queue.RECORDS and not self._words[Queue.ERROR]
+
+    @property
     def has_several(self) -> bool:
         """Whether it has more than one launch to make."""
         return not self._words[Queue.ERROR] and any(itertools.islice(self.records(), 1, 2))

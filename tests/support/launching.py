@@ -96,9 +96,8 @@ def launch(source, entry, *arrays, scalars=(), blocks=1, **description):
     with simulated() as device:
         kernel = loaded(device, module_of(source, entry, len(arrays), **description))
         tensors = [uploaded(device, array) for array in results]
-        device.open()
         kernel(tensors, scalars, blocks)
-        device.close()
+        device.synchronise()
         for result, tensor in zip(results, tensors, strict=True):
             device.download(result, tensor.address)
         device.synchronise()

@@ -22,7 +22,8 @@ typedef struct Kernel {
 typedef struct Sequence {
     struct Sequence *next;
     uint64_t checksum;
-    int64_t count, *words;
+    size_t nbytes;
+    int64_t *words;
     void *graph;
 } Sequence;
 
@@ -88,8 +89,8 @@ static int make_graph(const Gpu *gpu, Sequence *sequence) {
     if (CU(cuGraphCreate, &graph, 0)) return 1;
     int status = 0;
     for (int64_t at = QUEUE_RECORDS; !status && at < queue[QUEUE_END]; at = after(queue, at)) {
-        const void *before = node;
-        status = CU(cuGraphAddKernelNode_v2, &node, graph, node ? &before : NULL, !!node, queue + at);
+        const void *before = node, *dependencies = node ? &before : NULL;
+        status = CU(cuGraphAddKernelNode_v2, &node, graph, dependencies, node ? 1 : 0, queue + at);
     }
     status = status || CU(cuGraphInstantiateWithFlags, &sequence->graph, graph, 0);
     gpu->cuGraphDestroy(graph);
@@ -104,7 +105,7 @@ static int find_graph(Gpu *gpu, void **graph) {
     uint64_t checksum = 0;
     for (int64_t i = 0; i < count; i++) checksum = checksum * 0x100000001b3 + (uint64_t)words[i];
     Sequence **link = &gpu->sequences;
-    for (int kept = 1; *link && ((*link)->checksum != checksum || (*link)->count != count); kept++) {
+    for (int kept = 1; *link && (*link)->checksum != checksum; kept++) {
         if (kept == KEPT_SEQUENCES) forget(gpu, link);
         else link = &(*link)->next;
     }
@@ -112,14 +113,16 @@ static int find_graph(Gpu *gpu, void **graph) {
     Sequence *sequence = is_new ? calloc(1, sizeof *sequence) : *link;
     if (!sequence) return fail("out of memory");
     if (!is_new) *link = sequence->next;
-    *sequence = (Sequence){gpu->sequences, checksum, count, sequence->words, sequence->graph};
+    sequence->checksum = checksum;
+    sequence->next = gpu->sequences;
     gpu->sequences = sequence;
     if (!is_new && !sequence->words) {
         if (!(sequence->words = malloc(nbytes))) return fail("out of memory");
-        memcpy(sequence->words, words, nbytes);
+        memcpy(sequence->words, words, sequence->nbytes = nbytes);
         if (make_graph(gpu, sequence)) return forget(gpu, &gpu->sequences), 1;
     }
-    if (!is_new && memcmp(sequence->words, words, nbytes) == 0) *graph = sequence->graph;
+    const bool is_same = sequence->nbytes == nbytes && memcmp(sequence->words, words, nbytes) == 0;
+    if (is_same) *graph = sequence->graph;
     return 0;
 }
 
@@ -170,7 +173,7 @@ static int32_t copy(void *handle, void *target, const void *source, const byoc_r
     return IN_CONTEXT(CU(cuMemcpy2DAsync_v2, words, gpu->stream));
 }
 
-/* A check that failed in a kernel is the likely cause of any other fault, and so is told instead. */
+/* A check that failed in a kernel is the likely cause of any other fault, so it is told instead. */
 static int32_t synchronise(void *handle) {
     Gpu *gpu = handle;
     int status = IN_CONTEXT(flush(gpu) || CU(cuStreamSynchronize, gpu->stream));
@@ -186,9 +189,11 @@ static int32_t synchronise(void *handle) {
     return status;
 }
 
-static int32_t activate(void *handle) { return (void)handle, 0; }
-static int32_t open_region(void *handle) { return enter(handle); }
-static int32_t close_region(void *handle) { return leave(handle, flush(handle)); }
+/* The context is current for a whole run, in which the launcher may call the driver too. */
+static int32_t activate(void *handle) { return enter(handle); }
+static int32_t open_region(void *handle) { return (void)handle, 0; }
+static int32_t close_region(void *handle) { return flush(handle); }
+static int32_t deactivate(void *handle) { return leave(handle, synchronise(handle)); }
 
 static int load_code(Gpu *gpu, Kernel *kernel, const char *cubin) {
     int64_t *header = kernel->header;
@@ -239,7 +244,8 @@ static int32_t release(void *handle) {
     while (gpu->sequences) forget(gpu, &gpu->sequences);
     for (Kernel *kernel; (kernel = gpu->kernels); free(kernel)) {
         if (kernel->module) gpu->cuModuleUnload(kernel->module);
-        if (kernel->header[HEADER_STATUS]) gpu->cuMemFreeHost((void *)kernel->header[HEADER_STATUS]);
+        const void *status = (void *)kernel->header[HEADER_STATUS];
+        if (status) gpu->cuMemFreeHost(status);
         gpu->kernels = kernel->next;
     }
     if (gpu->stream) gpu->cuStreamDestroy_v2(gpu->stream);
@@ -265,10 +271,11 @@ static int start(Gpu *gpu) {
     if (ORDINAL < 0 || ORDINAL >= count) {
         return fail("the driver has %d GPUs, so none has the ordinal %d", count, ORDINAL);
     }
-    if (CU(cuDeviceGet, &gpu->number, ORDINAL)
-        || CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->number)
-        || CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->number)
-        || CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->number)
+    if (CU(cuDeviceGet, &gpu->number, ORDINAL)) return 1;
+    const int number = gpu->number;
+    if (CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, number)
+        || CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, number)
+        || CU(cuDevicePrimaryCtxRetain, &gpu->context, number)
         || IN_CONTEXT(CU(cuStreamCreate, &gpu->stream, CU_STREAM_DEFAULT))) {
         return 1;
     }
@@ -284,7 +291,7 @@ int32_t cuda_start(byoc_driver *driver) {
     Gpu *gpu = calloc(1, sizeof *gpu);
     *driver = (byoc_driver){
         {gpu, allocate, free_memory, transfer, transfer, synchronise, activate, open_region,
-            close_region, synchronise},
+            close_region, deactivate},
         release, explain, copy, BYOC_CUDA, ORDINAL};
     if (!gpu) return fail("out of memory");
     return start(gpu) ? (release(gpu), 1) : 0;

@@ -7,7 +7,7 @@
 //       sums += exp(scores - largest) v, while the next keys are copied in
 //
 // Heads are padded with zeros to HEAD elements. A thread holds the tensor cores' share of each
-// 16x8 piece of scores or sums, in every precision: rows `g` and `g + 8`, columns `2t` and `2t + 1`.
+// 16x8 piece of scores or sums in any precision: rows `g` and `g + 8`, columns `2t` and `2t + 1`.
 
 #include <cutlass/arch/memory_sm80.h>
 #include <cutlass/arch/mma.h>
@@ -254,7 +254,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) ENTRY(
   auto place_of = [&](int row) { return max(length, Index(queries)) - queries + query_of(row); };
   auto clamped = [&](Index key) { return int(max(0ll, min(key, Index(keys)))); };
   auto begin_for = [&](int row) { return window ? clamped(place_of(row) + 1 - window) : 0; };
-  auto end_for = [&](int row) { return clamped(is_causal ? min(length, place_of(row) + 1) : length); };
+  auto end_for = [&](int row) {
+    return clamped(is_causal ? min(length, place_of(row) + 1) : length);
+  };
 
   Softmax softmax;
   if (is_merging) {

@@ -31,7 +31,7 @@ struct Finish {
       cutlass::Array<float, N> const &sums, cutlass::Array<Element, N> const &biases,
       cutlass::Array<Element, N> const &residuals) const {
     using namespace cutlass::epilogue::thread;
-    cutlass::Array<float, N> values = converted<float>(biases), addends = converted<float>(residuals);
+    auto values = converted<float>(biases), addends = converted<float>(residuals);
     auto apply = [&](auto function) {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = function(values[i]);
@@ -39,7 +39,9 @@ struct Finish {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = alpha * sums[i] + values[i] + addends[i];
     if (activation == CLIP) apply([&](float x) { return clamped(x, low, high); });
-    if (activation == HARD_SWISH) apply([](float x) { return x * clamped(x * (1 / 6.f) + .5f, 0, 1); });
+    if (activation == HARD_SWISH) {
+      apply([](float x) { return x * clamped(x * (1 / 6.f) + 0.5f, 0, 1); });
+    }
     if (activation == GELU_ERF) apply(GELU<float>());
     if (activation == SILU) apply(SiLu<float>());
     return converted<Element>(values);

@@ -56,7 +56,8 @@ int download(const byoc_model *model, int64_t device, void *to, const void *from
     if (nbytes == 0) return 0;
     const byoc_device *its = &model->drivers[device].device;
     const int32_t status = its->download(its->handle, to, from, nbytes);
-    return status ? checked(model, device, "download", status) : call_hook(model, device, SYNCHRONISE, 0);
+    if (status) return checked(model, device, "download", status);
+    return call_hook(model, device, SYNCHRONISE, 0);
 }
 
 int copy_on(const byoc_model *model, int64_t device, void *to, const void *from, byoc_rows rows) {

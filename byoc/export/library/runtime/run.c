@@ -81,8 +81,8 @@ static int provide_output(Frame *frame, int32_t role) {
 
 /* Whether an address is that of one of the caller's tensors on a device. */
 static bool is_resident(
-    const Frame *frame, int64_t device, int64_t address, const byoc_tensor *tensors, int32_t count) {
-    for (int32_t i = 0; i < count; i++) {
+    const Frame *frame, int64_t device, int64_t address, const byoc_tensor *tensors, int count) {
+    for (int i = 0; i < count; i++) {
         const byoc_tensor *each = &tensors[i];
         if (is_on(frame->model, device, each) && start_of(each) == (char *)address) return true;
     }
@@ -108,8 +108,10 @@ static int perform(Frame *frame, const int64_t *a) {
     case SERVICE_OUTPUT: return provide_output(frame, description.output_roles[a[1]]);
     case SERVICE_UPLOAD:
     case SERVICE_DOWNLOAD: return transfer(frame, a);
-    case SERVICE_COPY:
-        return copy_on(model, a[1], (void *)a[2], (void *)a[3], (byoc_rows){a[4], a[5], a[6], a[7]});
+    case SERVICE_COPY: {
+        const byoc_rows rows = {a[4], a[5], a[6], a[7]};
+        return copy_on(model, a[1], (void *)a[2], (void *)a[3], rows);
+    }
     case SERVICE_OPEN: {
         const int status = call_hook(model, a[1], OPEN, 0);
         if (!status) frame->open_device = a[1];

@@ -104,7 +104,8 @@ int check_tensor(const byoc_tensor *tensor, const byoc_port *port, const char *l
     }
     const int32_t device = tensor->device.device_type;
     if (device != BYOC_CPU && device != 0) {
-        return fail(BYOC_INPUT_ERROR, "%s must be on the CPU, not device type %d", label, device);
+        return fail(BYOC_INPUT_ERROR, "%s must be on the CPU, not device type %d, number %d", label,
+            device, tensor->device.device_id);
     }
     if (!tensor->data && bytes_of(tensor->dtype, tensor->ndim, tensor->shape) > 0) {
         return fail(BYOC_INPUT_ERROR, "%s has no data", label);
