@@ -10,6 +10,7 @@ from byoc.frontend.functions import rename_values
 from byoc.lowering.cpu.machine import ByteDot, Machine
 from byoc.lowering.cpu.module import lower_module
 from byoc.passes.float16 import widen_float16
+from byoc.passes.siblings import merge_sibling_products
 from byoc.support.progress import scope, track
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "in_opset",
     "lower_module",
     "means_the_same",
+    "merge_sibling_products",
     "rename_values",
     "render_kernel",
     "scope",

@@ -86,16 +86,15 @@ class Build:
         return mark_state(read_for_targets(read, self.target_set, needs_fixed_sizes), self.state)
 
     def simplified(self, module: IRModule) -> IRModule:
+        """Simplify. The passes that join nodes are told which the targets want left apart."""
+        planned = self.strategy.plan.nodes if self.strategy.plan else {}
+        sparing: dict[object, list[object]] = {
+            recognise_decoders: [partial(wanted_long_hand, self.target_set, planned)],
+        }
+        if self.rounding == ONNX:
+            sparing[group_quantised] = [partial(wanted_apart, self.target_set)]
         for simplification in progress.track(SIMPLIFY, "Simplifying"):
-            if simplification is group_quantised and self.rounding == ONNX:
-                wanted = partial(wanted_apart, self.target_set)
-                module = self.pass_manager.run(group_quantised, module, wanted)
-            elif simplification is recognise_decoders:
-                planned = self.strategy.plan.nodes if self.strategy.plan else {}
-                wanted = partial(wanted_long_hand, self.target_set, planned)
-                module = self.pass_manager.run(recognise_decoders, module, wanted)
-            else:
-                module = self.pass_manager.run(simplification, module)
+            module = self.pass_manager.run(simplification, module, *sparing.get(simplification, ()))
         if self.rounding != ONNX:
             module = self.pass_manager.run(set_rounding, module, self.rounding)
         check_state(module)

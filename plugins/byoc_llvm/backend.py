@@ -56,13 +56,11 @@ class LlvmBackend(Backend):
         return [Rule.each_op(self._can_compile)]
 
     def codegen(self, module: IRModule) -> Generated:
-        from byoc.provisional import widen_float16
+        from byoc.provisional import merge_sibling_products, widen_float16
         from byoc_llvm.codegen import generate
 
-        options = self.options
-        return generate(
-            widen_float16(module), options.cpu, options.winograd, options.precision == "bf16"
-        )
+        module, options = merge_sibling_products(widen_float16(module)), self.options
+        return generate(module, options.cpu, options.winograd, options.precision == "bf16")
 
     def cache_key(self) -> str:
         return repr(find_cpu(self.options.cpu))

@@ -22,6 +22,7 @@ from byoc.lowering.analysis.fusion import FusionGroup
 from byoc.lowering.cpu.accumulations import Epilogue, dense_operand
 from byoc.lowering.cpu.encoded_weights import SINGLE, WORD, EncodedProduct
 from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
+from byoc.lowering.cpu.register_tiles import VectorRows, add_outer_product
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import is_worth_threads, largest_divisor
 from byoc.lowering.emit.region import KernelList
@@ -29,7 +30,7 @@ from byoc.lowering.emit.storage import BufferLayout
 from core_ir.dim import Dim, bounds, ceil_div, evaluate, minimum, proves_at_most
 from core_ir.expr import Expr, apply, as_expr, multiply_add
 from core_ir.loops.builder import byte_dot, small_byte_dot, splat
-from core_ir.loops.ir import Buffer, Load, Store, Variable
+from core_ir.loops.ir import Buffer, Variable
 from core_ir.shapes import point_at, unflatten
 from core_ir.types import DType, TensorType
 
@@ -72,6 +73,7 @@ class _Schedule:
         self.lanes = self.machine.lanes(SINGLE)
         self.width = evaluate(self.stream.type.shape[3], {})
         self.vectors = self.width // self.lanes
+        self.panel = VectorRows(self.vectors, self.lanes)
         row_bytes = evaluate(self.rows.type.shape[2], {}) * self.blocks * WORD.itemsize
         fitting = self.machine.cache_bytes // 2 // row_bytes // _HEIGHT * _HEIGHT
         self.band = min(max(fitting, _BAND[0]), _BAND[1])
@@ -90,7 +92,7 @@ class _Schedule:
             is_few = e.let(as_expr(count) <= _SINGLE_ROWS)
             if not proves_at_most(_SINGLE_ROWS + 1, count):
                 with e.when(is_few), e.loop(count) as row:
-                    self._store(e, sums, row, self._single_row(e, panel, first + row))
+                    self.panel.store(e, sums, row, self._single_row(e, panel, first + row))
                     self._finish(e, sums, panel, first, row, 1)
             if not proves_at_most(count, _SINGLE_ROWS):
                 with e.when(~is_few):
@@ -104,22 +106,18 @@ class _Schedule:
         with e.loop(rows) as row, e.loop(self.vectors) as vector:
             start = panel * self.width + vector * self.lanes
             active = minimum(self.lanes, columns - start) if columns % self.width else self.lanes
-            offset = (top + row) * self.width + vector * self.lanes
             with e.when(e.within([(0, active)])), e.lanes(self.lanes, active) as lane:
                 at = point_at(row_axes, first + top + row) | {column: start + lane}
-                self.epilogue.finish(e, at, e.let(Load(SINGLE, sums, offset, lanes=self.lanes)))
+                self.epilogue.finish(e, at, self.panel.vector(e, sums, top + row, vector))
 
     def _single_row(self, e: Emitter, panel: Dim, row: Dim) -> list[Variable]:
-        totals = self._zeros(e)
+        totals = self.panel.filled(e, 0)
         with e.loop(self.blocks) as block:
             self._prefetch_block(e, panel, block, _PREFETCH_BYTES // WORD.itemsize)
-            partials = self._zeros(e)
+            partials = self.panel.filled(e, 0)
             for k, weights in self._decoded(e, panel, block):
-                element = e.let(
-                    splat(e.load(self.rows, self.rows.offset((row, block, k))), self.lanes)
-                )
-                for partial, weight in zip(partials, weights, strict=True):
-                    e.assign(partial, multiply_add(element, weight, partial))
+                element = e.load(self.rows, self.rows.offset((row, block, k)))
+                add_outer_product(e, [element], weights, [partials])
             for total, partial, scale in zip(
                 totals, partials, self._scales(e, panel, block), strict=True
             ):
@@ -131,7 +129,7 @@ class _Schedule:
         decoded = e.local(SINGLE, per_chunk * size * self.width)
         heights = (_HEIGHT, _SUMS_IN_FLIGHT // self.vectors)
         with e.loop(count + heights[1] - 1) as row:
-            self._store(e, sums, row, self._zeros(e))
+            self.panel.store(e, sums, row, self.panel.filled(e, 0))
         with e.loop(ceil_div(self.blocks, per_chunk)) as chunk:
             start = chunk * per_chunk
             blocks = minimum(per_chunk, self.blocks - start)
@@ -139,28 +137,28 @@ class _Schedule:
                 scales = self._scales(e, panel, start + block)
                 for k, weights in self._decoded(e, panel, start + block):
                     scaled = [w * scale for w, scale in zip(weights, scales, strict=True)]
-                    self._store(e, decoded, block * size + k, scaled)
+                    self.panel.store(e, decoded, block * size + k, scaled)
             is_last = e.let(as_expr(start + blocks).eq(self.blocks))
             following = self.stream.offset((panel, start + blocks, 0, 0))
             for top, rows in _row_tiles(e, first, count, heights):
                 with e.when(is_last):
                     self._prefetch_results(e, panel, rows)
-                partials = [self._zeros(e) for _ in rows]
+                partials = [self.panel.filled(e, 0) for _ in rows]
                 with e.loop(blocks * (size // _UNROLL)) as step:
                     e.prefetch(
                         self.stream,
                         following + (top // _HEIGHT * (_CHUNK // _UNROLL) + step) * _LINE,
                     )
                     for k in (step * _UNROLL + n for n in range(_UNROLL)):
-                        weights = self._load(e, decoded, k)
-                        for row, row_partials in zip(rows, partials, strict=True):
-                            element = e.load(self.rows, self.rows.offset((row, start, k)))
-                            element = e.let(splat(element, self.lanes))
-                            for partial, weight in zip(row_partials, weights, strict=True):
-                                e.assign(partial, multiply_add(element, weight, partial))
+                        elements = (
+                            e.load(self.rows, self.rows.offset((r, start, k))) for r in rows
+                        )
+                        add_outer_product(e, elements, self.panel.load(e, decoded, k), partials)
                 for n, row_partials in enumerate(partials):
-                    pairs = zip(self._load(e, sums, top + n), row_partials, strict=True)
-                    self._store(e, sums, top + n, [total + partial for total, partial in pairs])
+                    pairs = zip(self.panel.load(e, sums, top + n), row_partials, strict=True)
+                    self.panel.store(
+                        e, sums, top + n, [total + partial for total, partial in pairs]
+                    )
                 with e.when(is_last):
                     self._finish(e, sums, panel, first, top, minimum(len(rows), count - top))
 
@@ -169,14 +167,14 @@ class _Schedule:
             e, first, count, (_HEIGHT if self.machine.registers >= 32 else 4, 1)
         ):
             self._prefetch_results(e, panel, rows)
-            totals = [self._zeros(e) for _ in rows]
+            totals = [self.panel.filled(e, 0) for _ in rows]
             panel_size = self.stream.offset((1, 0, 0, 0))
             with e.loop(self.blocks) as block:
                 ahead = panel_size if rows[1:] else _PREFETCH_BYTES // WORD.itemsize
                 self._prefetch_block(e, panel, block, ahead)
                 self._integer_block(e, panel, block, rows, totals)
             for n, row_totals in enumerate(totals):
-                self._store(e, sums, top + n, row_totals)
+                self.panel.store(e, sums, top + n, row_totals)
             self._finish(e, sums, panel, first, top, len(rows))
 
     def _integer_block(
@@ -235,7 +233,7 @@ class _Schedule:
 
     def _slot(self, e: Emitter, panel: Dim, block: Dim, slot: Dim) -> list[Expr]:
         row = self.stream.offset((panel, block, slot, 0)) // self.width
-        return self._load(e, e.buffer(self.stream), row)
+        return self.panel.load(e, e.buffer(self.stream), row)
 
     def _scales(self, e: Emitter, panel: Dim, block: Dim) -> list[Expr]:
         if not self.encoding.has_levels:
@@ -259,18 +257,6 @@ class _Schedule:
                 self.epilogue.prefetch(
                     e, point_at(row_axes, row) | {column: panel * self.width + start}
                 )
-
-    def _zeros(self, e: Emitter) -> list[Variable]:
-        return [e.variable(splat(as_expr(0, SINGLE), self.lanes)) for _ in range(self.vectors)]
-
-    def _load(self, e: Emitter, buffer: Buffer, row: Dim) -> list[Expr]:
-        """Load a row of a buffer that is as wide as a panel."""
-        starts = (row * self.width + n * self.lanes for n in range(self.vectors))
-        return [e.let(Load(buffer.dtype, buffer, start, lanes=self.lanes)) for start in starts]
-
-    def _store(self, e: Emitter, buffer: Buffer, row: Dim, vectors: Sequence[Expr]) -> None:
-        for n, vector in enumerate(vectors):
-            e.emit(Store(buffer, row * self.width + n * self.lanes, vector))
 
 
 def _row_tiles(

@@ -176,13 +176,13 @@ class WeightEncoder:
         match node.op, operands:
             case "Gather", [Weights() as table, _] if table.constant.name in self._lookups:
                 return self._looked_up(node, table, operands)
-            case "MatMul", [Tensor(dtype=DType.FLOAT32) as x, Tensor(rank=2) as matrix] if (
-                not self._machine.rounds_to_bfloat16
+            case "MatMul", [Tensor() as x, Tensor(rank=2) as matrix] if (
+                _can_be_rows(x) and not self._machine.rounds_to_bfloat16
             ):
                 if (key := node.inputs[1]) not in self._streams:
                     self._streams[key] = self._floats(matrix)
                 return self._product(x, matrix.shape[1], self._streams[key], False)
-            case "MatMulNBits", [Tensor(dtype=DType.FLOAT32) as x, Tensor() as levels, *others]:
+            case "MatMulNBits", [Tensor() as x, Tensor() as levels, *others] if _can_be_rows(x):
                 stream = self._levels(node, levels, *others)
                 return self._product(x, levels.shape[0], stream, node.attrs["rounds_activations"])
         return None
@@ -198,7 +198,7 @@ class WeightEncoder:
     def _product(
         self, x: Tensor, columns: Dim, stream: _Stream | None, rounds: bool
     ) -> Tensor | None:
-        if stream is None or x.type.size == 0 or not proves_at_most(x.shape[-1], _DEEPEST):
+        if stream is None:
             return None
         encoding = stream.encoding
         rows: tuple[Tensor, ...] = (_in_blocks(x, encoding.block),)
@@ -267,6 +267,10 @@ class WeightEncoder:
             is_alike = (table.dtype, table.shape) == (rows.dtype, rows.shape)
             if is_alike and table[0].tobytes() == rows[0].tobytes() and np.array_equal(table, rows):
                 self._lookups[name] = lookup
+
+
+def _can_be_rows(x: Tensor) -> bool:
+    return x.dtype == SINGLE and x.type.size != 0 and proves_at_most(x.shape[-1], _DEEPEST)
 
 
 def _evaluated(tensor: Tensor) -> Array:

@@ -14,7 +14,7 @@ A few queries would leave most lanes empty, so `flash_decoding` takes those. See
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from byoc.lowering.analysis.fusion import FusionGroup
@@ -22,6 +22,7 @@ from byoc.lowering.cpu.accumulations import Epilogue
 from byoc.lowering.cpu.attention_operands import LOWEST, SINGLE, OnlineAttention, greater
 from byoc.lowering.cpu.flash_decoding import lower_few_queries
 from byoc.lowering.cpu.machine import Machine
+from byoc.lowering.cpu.register_tiles import VectorRows, add_outer_product
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.cpu.transposes import transposed_square
 from byoc.lowering.emit.emitter import Emitter
@@ -30,7 +31,7 @@ from core_ir.compute import pointwise
 from core_ir.dim import Dim, ceil_div, minimum, one_if_at_most, product, proves_at_most
 from core_ir.expr import Expr, apply, as_expr, multiply_add, select
 from core_ir.loops.builder import splat, vector
-from core_ir.loops.ir import Buffer, Load, Store, Variable
+from core_ir.loops.ir import Load, Store, Variable
 from core_ir.shapes import unflatten
 from core_ir.types import DType
 
@@ -95,6 +96,7 @@ class _Strip:
         self.batch, self.head = outer
         self.group = self.head // attention.members
         self.lanes, self.vectors = machine.lanes(SINGLE), range(vectors)
+        self.rows = VectorRows(vectors, self.lanes)
         self.height = 8 if machine.registers >= 32 else 6
         self.queries, self.scores, self.sums = (
             e.local(SINGLE, (rows + -rows % self.lanes) * vectors * self.lanes)
@@ -105,8 +107,8 @@ class _Strip:
         e, attention = self.e, self.attention
         self._transpose_queries()
         with e.loop(ceil_div(attention.width, self.lanes) * self.lanes) as row:
-            self._store(self.sums, row, self._filled(0))
-        greatest, totals = self._filled(LOWEST), self._filled(0)
+            self.rows.store(e, self.sums, row, self.rows.filled(e, 0))
+        greatest, totals = self.rows.filled(e, LOWEST), self.rows.filled(e, 0)
         place, start, end = attention.keys_seen(e, self.batch, self.first, self.count)
         with e.loop(ceil_div(end - start, _KEYS)) as block:
             top = start + block * _KEYS
@@ -114,13 +116,13 @@ class _Strip:
             before = list(map(e.let, greatest))
             with e.loop(ceil_div(keys, self.height)) as tile:
                 self._score(place, top, tile * self.height, keys, greatest)
-            partials = self._filled(0)
+            partials = self.rows.filled(e, 0)
             with e.loop(keys) as key:
-                scores = self._load(self.scores, key)
+                scores = self.rows.load(e, self.scores, key)
                 weights = [
                     e.let(apply("exp", s - m)) for s, m in zip(scores, greatest, strict=True)
                 ]
-                self._store(self.scores, key, weights)
+                self.rows.store(e, self.scores, key, weights)
                 for partial, weight in zip(partials, weights, strict=True):
                     e.assign(partial, partial + weight)
             factors = [e.let(apply("exp", a - b)) for a, b in zip(before, greatest, strict=True)]
@@ -142,23 +144,23 @@ class _Strip:
                 at = ((self.batch, self.head, self.first + row, start + lane) for row in rows)
                 square = [e.let(splat(self.attention.query(e, *i), self.lanes)) for i in at]
             for n, column in enumerate(transposed_square(e, square)):
-                e.emit(Store(self.queries, self._offset(start + n, number), column))
+                e.emit(Store(self.queries, self.rows.offset(start + n, number), column))
 
     def _score(self, place: Dim, top: Dim, row: Dim, keys: Dim, greatest: list[Variable]) -> None:
         """Emit one tile of a block's scores. The last repeats a key rather than be shorter."""
         e, attention = self.e, self.attention
         tile = {n: top + minimum(row + n, keys - 1) for n in range(self.height)}
-        sums = [self._filled(0) for _ in tile]
+        sums = [self.rows.filled(e, 0) for _ in tile]
         unroll = math.gcd(attention.depth, _UNROLL)
         with e.loop(attention.depth // unroll) as step:
             for position in (step * unroll + n for n in range(unroll)):
                 elements = (
                     attention.key(e, self.batch, self.group, k, position) for k in tile.values()
                 )
-                self._outer_product(elements, self._load(self.queries, position), sums)
+                add_outer_product(e, elements, self.rows.load(e, self.queries, position), sums)
         for n, key in tile.items():
             scores = [e.let(self._masked(total, place, key, v)) for v, total in enumerate(sums[n])]
-            self._store(self.scores, row + n, scores)
+            self.rows.store(e, self.scores, row + n, scores)
             for most, score in zip(greatest, scores, strict=True):
                 e.assign(most, greater(score, most))
 
@@ -179,57 +181,34 @@ class _Strip:
 
     def _mix(self, top: Dim, keys: Dim, row: Dim, height: int, factors: Sequence[Expr]) -> None:
         """Emit one tile of the sums: rescale it, and add a block of values by their weights."""
-        e, sums = self.e, [self._filled(0) for _ in range(height)]
+        e = self.e
+        sums = [self.rows.filled(e, 0) for _ in range(height)]
         with e.loop(keys) as key:
             at = (self.batch, self.group, top + key)
             elements = (self.attention.value(e, *at, row + n) for n in range(height))
-            self._outer_product(elements, self._load(self.scores, key), sums)
+            add_outer_product(e, elements, self.rows.load(e, self.scores, key), sums)
         for n, partials in enumerate(sums):
-            earlier = self._load(self.sums, row + n)
-            self._store(self.sums, row + n, list(map(multiply_add, earlier, factors, partials)))
+            earlier = self.rows.load(e, self.sums, row + n)
+            self.rows.store(
+                e, self.sums, row + n, list(map(multiply_add, earlier, factors, partials))
+            )
 
     def _finish(self, epilogue: Epilogue, totals: Sequence[Expr]) -> None:
         e, attention, width = self.e, self.attention, self.attention.width
         with e.loop(width) as row:
-            sums = self._load(self.sums, row)
-            self._store(self.sums, row, list(map(attention.normalised, sums, totals)))
+            sums = self.rows.load(e, self.sums, row)
+            self.rows.store(e, self.sums, row, list(map(attention.normalised, sums, totals)))
         square = e.local(SINGLE, self.lanes**2)
         with e.loop(len(self.vectors)) as number, e.loop(ceil_div(width, self.lanes)) as step:
             start, top = step * self.lanes, number * self.lanes
-            columns = [
-                self._vector(self.sums, self._offset(start + n, number)) for n in range(self.lanes)
-            ]
+            columns = [self.rows.vector(e, self.sums, start + n, number) for n in range(self.lanes)]
             for n, result in enumerate(transposed_square(e, columns)):
                 e.emit(Store(square, n * self.lanes, result))
             with e.loop(minimum(self.lanes, self.count - top)) as row:
-                result = self._vector(square, row * self.lanes)
+                result = e.let(Load(SINGLE, square, row * self.lanes, lanes=self.lanes))
                 with e.lanes(self.lanes, self._active(width, start)) as lane:
                     index = (self.batch, self.head, self.first + top + row, start + lane)
                     epilogue.finish(e, dict(zip(attention.axes, index, strict=True)), result)
 
-    def _outer_product(
-        self, elements: Iterable[Expr], vectors: Sequence[Expr], sums: list[list[Variable]]
-    ) -> None:
-        for element, row_sums in zip(elements, sums, strict=True):
-            spread = self.e.let(splat(element, self.lanes))
-            for factor, total in zip(vectors, row_sums, strict=True):
-                self.e.assign(total, multiply_add(spread, factor, total))
-
     def _active(self, extent: int, start: Dim) -> Dim:
         return minimum(self.lanes, extent - start) if extent % self.lanes else self.lanes
-
-    def _filled(self, value: float) -> list[Variable]:
-        return [self.e.variable(splat(as_expr(value, SINGLE), self.lanes)) for _ in self.vectors]
-
-    def _offset(self, row: Dim, number: Dim) -> Dim:
-        return (row * len(self.vectors) + number) * self.lanes
-
-    def _vector(self, buffer: Buffer, offset: Dim) -> Expr:
-        return self.e.let(Load(SINGLE, buffer, offset, lanes=self.lanes))
-
-    def _load(self, buffer: Buffer, row: Dim) -> list[Expr]:
-        return [self._vector(buffer, self._offset(row, number)) for number in self.vectors]
-
-    def _store(self, buffer: Buffer, row: Dim, values: Sequence[Expr]) -> None:
-        for number, value in enumerate(values):
-            self.e.emit(Store(buffer, self._offset(row, number), value))

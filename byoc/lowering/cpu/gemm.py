@@ -24,6 +24,7 @@ from byoc.lowering.analysis.fusion import FusionGroup
 from byoc.lowering.analysis.tensor_graph import Accumulation, Factor, weights_under
 from byoc.lowering.cpu.accumulations import Epilogue, OperandAccess, padded_operand
 from byoc.lowering.cpu.machine import CACHE_LINE_BYTES, Machine
+from byoc.lowering.cpu.register_tiles import add_outer_product
 from byoc.lowering.cpu.rows import materialise
 from byoc.lowering.emit.emitter import Emitter
 from byoc.lowering.emit.nests import contiguous_run, is_worth_threads, memory_order, tile_start
@@ -33,7 +34,6 @@ from byoc.lowering.emit.totals import Totals
 from core_ir.compute import compute
 from core_ir.dim import Dim, Symbol, ceil_div, minimum, product, proves_at_most, substitute
 from core_ir.expr import Expr, as_expr, multiply_add
-from core_ir.loops.builder import splat
 from core_ir.loops.ir import Load, Variable
 from core_ir.shapes import extents, flatten, point_at, size_of, unflatten
 
@@ -321,10 +321,8 @@ class ProductSchedule:
             for number in range(len(sums[0]))
         ]
         offset = substitute(self.left.offset, dict(zip(self.depth_axes, index, strict=True)))
-        for row, row_sums in zip(place.rows, sums, strict=True):
-            element = e.let(splat(e.load(self.left.layout, substitute(offset, row)), lanes))
-            for vector, total in zip(vectors, row_sums, strict=True):
-                e.assign(total, self.parts.multiply_add(element, vector, total))
+        elements = (e.load(self.left.layout, substitute(offset, row)) for row in place.rows)
+        add_outer_product(e, elements, vectors, sums, self.parts.multiply_add)
 
     def _prefetch(self, e: Emitter, place: _TilePlace, k: Dim, steps: int) -> None:
         """Prefetch the next panel of weights. Each tile of a block fetches a share of it."""

@@ -41,6 +41,21 @@ def is_encoded(artifact):
     return any(t.dtype == "int32" and len(t.shape) == 4 for t in artifact.report.constants.values())
 
 
+@pytest.mark.parametrize(("rounds", "zeros"), [(False, True), (True, False)])
+def test_products_of_the_same_rows_and_format_share_one_stream(rounds, zeros):
+    g = Graph()
+    x, same = g.open_input(symbol("a"), 75), {"rounds": rounds, "zeros": zeros}
+    siblings = [product(g, x, columns, **same) for columns in (37, 16, 5)]
+    other_bits, other_rows = (
+        product(g, x, 9, bits=8, **same),
+        product(g, g.add("Neg", x), 9, **same),
+    )
+    results = [g.add("Relu", y) for y in (*siblings, other_bits, other_rows)]
+    artifact = g.check_at(ROWS, *results, product(g, x, 11, **same))
+    streams = [t for t in artifact.report.constants.values() if t.dtype == "int32"]
+    assert len(streams) == 4, "the siblings', the other two, and that of a result"
+
+
 @on_every_integer_level
 @pytest.mark.parametrize(("bits", "zeros"), [(4, False), (8, True)])
 def test_rounded_activations_at_any_number_of_rows(host, bits, zeros):
