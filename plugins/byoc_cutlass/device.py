@@ -107,7 +107,9 @@ class CudaDevice(SharedDevice):
         self._call("cuMemsetD8Async", address, POISON, nbytes, self.stream)
 
     def adopt(self, tensor: object, is_written: bool) -> DeviceTensor | None:
-        if (foreign := foreign_tensor(tensor, self.stream, is_written)) is None:
+        with self._current():  # a producer orders our stream after its own on the current GPU
+            foreign = foreign_tensor(tensor, self.stream, is_written)
+        if foreign is None:
             return None
         if foreign.tensor.nbytes:
             attribute, ours = Cu.POINTER_ATTRIBUTE_DEVICE_ORDINAL, self.options.ordinal

@@ -45,6 +45,9 @@ class ByDlpack(OnGpu):
         return 2, 0
 
     def __dlpack__(self, *, stream):
+        """Like PyTorch, it knows its stream only while its own GPU is the current one."""
+        if self.gpu._contexts()[-1:] != [CONTEXT]:
+            raise BufferError("another GPU is current")
         self.gpu.enqueue(stream, self.gpu.objects[self.stream].marker())
         return self.view.__dlpack__()
 
