@@ -4,9 +4,8 @@
 
 The checks reach every kind of kernel and of driver call, and each gives its largest error.
 It needs the extra [cuda], PyTorch and a C compiler, and no network: see `pack_gpu.py`.
-With --simulate it needs no GPU and runs
-the same code at tiny sizes, whose times say nothing about a GPU. It goes on after a failure, and
-then exits with 1.
+With --simulate it needs no GPU and runs the same code at tiny sizes, whose times say nothing about
+a GPU. It goes on after a failure, and then exits with 1.
 """
 
 import argparse
@@ -69,8 +68,8 @@ class Bench:
         """Run `work` and print its outcome. It gives its error, or None, and a remark."""
         try:
             error, remark = work()
-        except byoc.ByocError as failure:
-            is_right, text = False, f"FAILED: {failure}"
+        except Exception as failure:  # PyTorch and an exported library have errors of their own
+            is_right, text = False, f"FAILED: {type(failure).__name__}: {failure}"
         else:
             is_right = error is None or error <= TOLERANCES[precision]
             verdict = "" if error is None else f"error {error:.1e} {'ok' if is_right else 'WRONG'}"

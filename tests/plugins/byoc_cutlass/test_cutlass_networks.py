@@ -104,3 +104,23 @@ def test_the_benchmark_runs_in_the_simulator():
     output = subprocess.check_output(command, text=True)
     assert "GEMM, size 32" in output
     assert "They say nothing about a GPU" in output
+
+
+AFTER_A_FAILURE = """
+import gpu
+
+gpu.find_torch = lambda needs_cuda: None
+gpu.in_each_precision = lambda bench: {"first": lambda *_: 1 / 0}
+gpu.in_one_precision = lambda bench: {"second": lambda *_: 0.0}
+gpu.main()
+"""
+
+
+@pytest.mark.slow
+def test_the_benchmark_goes_on_after_an_error_that_is_not_byoc_s():
+    command = [sys.executable, "-c", AFTER_A_FAILURE, "--simulate", "--only", "checks"]
+    done = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
+    first, second = done.stdout.splitlines()[1:]
+    assert "FAILED: ZeroDivisionError" in first
+    assert second.endswith("ok")
+    assert (done.returncode, done.stderr) == (1, "failed: first (fp16)\n")
