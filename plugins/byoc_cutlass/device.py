@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from zlib_ng.zlib_ng import crc32
 
-from byoc_cutlass.driver import Copy2D, Cu, Driver
+from byoc_cutlass.driver import Copy3D, Cu, Driver
 from byoc_cutlass.foreign import foreign_tensor
 from byoc_cutlass.launch_queue import STATUS_BYTES, LaunchQueue
 from byoc_cutlass.modules import Arch, DeviceKernel, capability_of
@@ -58,8 +58,8 @@ class CudaDevice(SharedDevice):
         self._graphs: dict[int, tuple[bytes, int] | None] = {}
         """By the checksum of a sequence: it and its graph, or None if it has come only once."""
         self._statuses: list[tuple[ctypes.c_int32, Sequence[str]]] = []
-        self._copy_words = words = (ctypes.c_int64 * Copy2D.WORDS)()
-        words[Copy2D.TARGET_TYPE] = words[Copy2D.SOURCE_TYPE] = Cu.MEMORYTYPE_DEVICE
+        self._copy_words = words = (ctypes.c_int64 * Copy3D.WORDS)()
+        words[Copy3D.TARGET_TYPE] = words[Copy3D.SOURCE_TYPE] = Cu.MEMORYTYPE_DEVICE
         self._is_active = False
         with ExitStack() as acquired:  # unwound only if this fails
             self._context = self.driver.get("cuDevicePrimaryCtxRetain", gpu)
@@ -95,13 +95,14 @@ class CudaDevice(SharedDevice):
             self._call("cuMemcpyAsync", target, source, rows.nbytes, self.stream)
             return
         words = self._copy_words
-        words[Copy2D.TARGET], words[Copy2D.SOURCE] = target, source
-        words[Copy2D.WIDTH], words[Copy2D.HEIGHT] = rows.nbytes, rows.number
-        words[Copy2D.TARGET_PITCH], words[Copy2D.SOURCE_PITCH] = (
+        words[Copy3D.TARGET], words[Copy3D.SOURCE] = target, source
+        words[Copy3D.WIDTH], words[Copy3D.HEIGHT], words[Copy3D.DEPTH] = rows.nbytes, rows.number, 1
+        words[Copy3D.TARGET_HEIGHT] = words[Copy3D.SOURCE_HEIGHT] = rows.number
+        words[Copy3D.TARGET_PITCH], words[Copy3D.SOURCE_PITCH] = (
             rows.target_pitch,
             rows.source_pitch,
         )
-        self._call("cuMemcpy2DAsync_v2", ctypes.addressof(words), self.stream)
+        self._call("cuMemcpy3DAsync_v2", ctypes.addressof(words), self.stream)
 
     def poison(self, address: int, nbytes: int) -> None:
         self._call("cuMemsetD8Async", address, POISON, nbytes, self.stream)

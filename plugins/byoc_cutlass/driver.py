@@ -36,7 +36,7 @@ FUNCTIONS = {
     "cuMemFreeHost": "p",
     "cuPointerGetAttribute": "pin",
     "cuMemcpyAsync": "nnnp",
-    "cuMemcpy2DAsync_v2": "pp",
+    "cuMemcpy3DAsync_v2": "pp",
     "cuMemsetD8Async": "nbnp",
     "cuModuleLoadData": "pp",
     "cuModuleGetFunction": "ppp",
@@ -74,12 +74,15 @@ class Cu(IntEnum):
     STREAM_NON_BLOCKING = 1
 
 
-class Copy2D(IntEnum):
-    """The 64-bit words of a `CUDA_MEMCPY2D` that are not 0 for a copy within a GPU."""
+class Copy3D(IntEnum):
+    """The 64-bit words of a `CUDA_MEMCPY3D` that are not 0 for a copy within a GPU.
 
-    SOURCE_TYPE, SOURCE, SOURCE_PITCH = 2, 4, 6
-    TARGET_TYPE, TARGET, TARGET_PITCH = 9, 11, 13
-    WIDTH, HEIGHT, WORDS = 14, 15, 16
+    Its depth is always 1. CUDA's 2-D copy may refuse pitches that `cuMemAllocPitch` did not choose.
+    """
+
+    SOURCE_TYPE, SOURCE, SOURCE_PITCH, SOURCE_HEIGHT = 4, 6, 9, 10
+    TARGET_TYPE, TARGET, TARGET_PITCH, TARGET_HEIGHT = 15, 17, 20, 21
+    WIDTH, HEIGHT, DEPTH, WORDS = 22, 23, 24, 25
 
 
 def prototype(name: str) -> Any:

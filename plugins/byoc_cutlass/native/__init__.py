@@ -4,7 +4,7 @@ from enum import IntEnum
 from importlib import resources
 
 from byoc_cutlass.device import KEPT_SEQUENCES, OLDEST_DRIVER, ORIN
-from byoc_cutlass.driver import FUNCTIONS, LIBRARY, PARAMETERS, Copy2D, Cu
+from byoc_cutlass.driver import FUNCTIONS, LIBRARY, PARAMETERS, Copy3D, Cu
 from byoc_cutlass.launch_queue import Queue, Record
 from byoc_cutlass.modules import Header
 from json_runtime.native import NativeForm
@@ -21,7 +21,7 @@ def runtime_form() -> NativeForm:
 
 def generated_header() -> str:
     """What the C shares with Python: the driver's functions, and every constant and layout."""
-    enums: list[type[IntEnum]] = [Cu, Copy2D, Header, Queue, Record]
+    enums: list[type[IntEnum]] = [Cu, Copy3D, Header, Queue, Record]
     numbers = {"KEPT_SEQUENCES": KEPT_SEQUENCES, "OLDEST_DRIVER": OLDEST_DRIVER, "ORIN": ORIN}
     for enum in enums:
         numbers |= {f"{enum.__name__.upper()}_{name}": n for name, n in enum.__members__.items()}

@@ -160,17 +160,20 @@ static int32_t transfer(void *handle, void *target, const void *source, int64_t 
 static int32_t copy(void *handle, void *target, const void *source, const byoc_rows *rows) {
     const Gpu *gpu = handle;
     if (rows->number == 1) return transfer(handle, target, source, rows->nbytes);
-    const int64_t words[COPY2D_WORDS] = {
-        [COPY2D_SOURCE_TYPE] = CU_MEMORYTYPE_DEVICE,
-        [COPY2D_SOURCE] = (intptr_t)source,
-        [COPY2D_SOURCE_PITCH] = rows->source_pitch,
-        [COPY2D_TARGET_TYPE] = CU_MEMORYTYPE_DEVICE,
-        [COPY2D_TARGET] = (intptr_t)target,
-        [COPY2D_TARGET_PITCH] = rows->target_pitch,
-        [COPY2D_WIDTH] = rows->nbytes,
-        [COPY2D_HEIGHT] = rows->number,
+    const int64_t words[COPY3D_WORDS] = {
+        [COPY3D_SOURCE_TYPE] = CU_MEMORYTYPE_DEVICE,
+        [COPY3D_SOURCE] = (intptr_t)source,
+        [COPY3D_SOURCE_PITCH] = rows->source_pitch,
+        [COPY3D_SOURCE_HEIGHT] = rows->number,
+        [COPY3D_TARGET_TYPE] = CU_MEMORYTYPE_DEVICE,
+        [COPY3D_TARGET] = (intptr_t)target,
+        [COPY3D_TARGET_PITCH] = rows->target_pitch,
+        [COPY3D_TARGET_HEIGHT] = rows->number,
+        [COPY3D_WIDTH] = rows->nbytes,
+        [COPY3D_HEIGHT] = rows->number,
+        [COPY3D_DEPTH] = 1,
     };
-    return IN_CONTEXT(CU(cuMemcpy2DAsync_v2, words, gpu->stream));
+    return IN_CONTEXT(CU(cuMemcpy3DAsync_v2, words, gpu->stream));
 }
 
 /* A check that failed in a kernel is the likely cause of any other fault, so it is told instead. */

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from byoc_cutlass.driver import FUNCTIONS, Copy2D, Cu, Driver, prototype
+from byoc_cutlass.driver import FUNCTIONS, Copy3D, Cu, Driver, prototype
 from byoc_cutlass.launch_queue import Queue, Record
 from byoc_cutlass.simulator import engine
 from byoc_cutlass.simulator.launches import Function, Launch, Span, words_at
@@ -174,14 +174,17 @@ class SimulatedDriver(Driver):
         work = partial(ctypes.memmove, target, data, nbytes)
         self.enqueue(stream, work, spans or [Span(target, nbytes)])
 
-    def cuMemcpy2DAsync_v2(self, description: int, stream: int) -> None:
-        words = words_at(description, Copy2D.WORDS)
-        sides = (Copy2D.TARGET, Copy2D.TARGET_PITCH), (Copy2D.SOURCE, Copy2D.SOURCE_PITCH)
-        if any(words[pitch] < words[Copy2D.WIDTH] for _, pitch in sides):
+    def cuMemcpy3DAsync_v2(self, description: int, stream: int) -> None:
+        words = words_at(description, Copy3D.WORDS)
+        sides = (Copy3D.TARGET, Copy3D.TARGET_PITCH), (Copy3D.SOURCE, Copy3D.SOURCE_PITCH)
+        if any(words[pitch] < words[Copy3D.WIDTH] for _, pitch in sides):
             raise RunError("the rows of a copy are wider than their pitch")
-        for row in range(words[Copy2D.HEIGHT]):
+        room = min(words[Copy3D.TARGET_HEIGHT], words[Copy3D.SOURCE_HEIGHT])
+        if words[Copy3D.DEPTH] != 1 or words[Copy3D.HEIGHT] > room:
+            raise RunError("the rows of a copy must lie in one layer")
+        for row in range(words[Copy3D.HEIGHT]):
             target, source = (words[start] + row * words[pitch] for start, pitch in sides)
-            spans = [Span(each, words[Copy2D.WIDTH]) for each in (target, source)]
+            spans = [Span(each, words[Copy3D.WIDTH]) for each in (target, source)]
             self.enqueue(stream, partial(ctypes.memmove, target, *spans[1]), spans)
 
     def cuMemsetD8Async(self, address: int, byte: int, nbytes: int, stream: int) -> None:

@@ -75,7 +75,7 @@ def test_a_decoder_generates_the_same_tokens_as_on_the_cpu(tmp_path):
     assert tokens[0] == tokens[1]
     assert len(set(tokens[0])) > 3
     calls, allocations, objects = report_of(folder)
-    assert calls["cuMemcpy2DAsync_v2"] > 24
+    assert calls["cuMemcpy3DAsync_v2"] > 24
     assert (allocations, objects) == (0, 0)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import byoc
-from byoc_cutlass.driver import FUNCTIONS, PARAMETERS, Copy2D, Cu
+from byoc_cutlass.driver import FUNCTIONS, PARAMETERS, Copy3D, Cu
 from byoc_cutlass.launch_queue import Queue, Record
 from byoc_cutlass.modules import DeviceKernel
 from byoc_cutlass.simulator.driver import CONTEXT
@@ -46,17 +46,20 @@ WORDS = {
         Queue.RECORDS - Queue.CONFIG,
         {"gridDimX": 0, "hStream": Queue.STREAM - Queue.CONFIG},
     ),
-    "CUDA_MEMCPY2D": (
-        Copy2D.WORDS,
+    "CUDA_MEMCPY3D": (
+        Copy3D.WORDS,
         {
-            "srcMemoryType": Copy2D.SOURCE_TYPE,
-            "srcDevice": Copy2D.SOURCE,
-            "srcPitch": Copy2D.SOURCE_PITCH,
-            "dstMemoryType": Copy2D.TARGET_TYPE,
-            "dstDevice": Copy2D.TARGET,
-            "dstPitch": Copy2D.TARGET_PITCH,
-            "WidthInBytes": Copy2D.WIDTH,
-            "Height": Copy2D.HEIGHT,
+            "srcMemoryType": Copy3D.SOURCE_TYPE,
+            "srcDevice": Copy3D.SOURCE,
+            "srcPitch": Copy3D.SOURCE_PITCH,
+            "srcHeight": Copy3D.SOURCE_HEIGHT,
+            "dstMemoryType": Copy3D.TARGET_TYPE,
+            "dstDevice": Copy3D.TARGET,
+            "dstPitch": Copy3D.TARGET_PITCH,
+            "dstHeight": Copy3D.TARGET_HEIGHT,
+            "WidthInBytes": Copy3D.WIDTH,
+            "Height": Copy3D.HEIGHT,
+            "Depth": Copy3D.DEPTH,
         },
     ),
 }
