@@ -79,6 +79,18 @@ def test_one_build_serves_any_lengths(options, precision):
 
 
 @needs_simulator
+@pytest.mark.parametrize("sliced", range(3), ids=list("qkv"))
+def test_a_corner_of_a_tensor_is_read_in_place_though_its_rows_are_not_aligned(sliced):
+    g, shape = Graph(), (2, 2, 5, 24)
+    heads = [g.open_input(*((3, 3, 7, 27) if n == sliced else shape)) for n in range(3)]
+    corner = {"axes": (0, 1, 2, 3), "starts": (0,) * 4, "ends": shape, "steps": (1,) * 4}
+    heads[sliced] = g.add("Slice", heads[sliced], **corner)
+    module = g.module(g.add("Attention", *heads, scale=0.2))
+    assert len(problems(module)) == 1
+    check(module, "fp32", [feeds_of(module, 0, 0, 0)])
+
+
+@needs_simulator
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_each_batch_has_its_own_length_and_no_key_after_it_is_read(precision):
     module = attention(4, 2, has_lengths=True, is_causal=True, nan_to_zero=True)

@@ -154,7 +154,7 @@ def test_a_state_starts_from_tensors_on_the_gpu_and_survives_a_failed_run(execut
         other = model.new_state(tensors)
         assert gpu.bytes_crossed == 0
         for tensor in tensors.values():
-            tensor.view[...] = np.nan
+            tensor.finished()[...] = np.nan
         overwriting = {"input_ids": np.array([[1, 999]]), "attention_mask": np.ones((1, 4), "i8")}
         with pytest.raises(RunError, match="out of range"):
             model.run(overwriting, state=other)
