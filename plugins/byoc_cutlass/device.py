@@ -84,8 +84,8 @@ class CudaDevice(SharedDevice):
         self._call("cuMemFree_v2", address)
 
     def upload(self, address: int, source: Array) -> None:
-        """The driver has read pageable memory by the time that it returns."""
         self.copy(address, address_of(source), Rows(source.nbytes))
+        self.synchronise()  # until then the driver may still read `source`
 
     def download(self, target: Array, address: int) -> None:
         self.copy(address_of(target), address, Rows(target.nbytes))

@@ -192,6 +192,11 @@ static int32_t synchronise(void *handle) {
     return status;
 }
 
+/* Until it has been waited for, the driver may still read `source`. */
+static int32_t upload(void *handle, void *target, const void *source, int64_t nbytes) {
+    return transfer(handle, target, source, nbytes) || synchronise(handle);
+}
+
 /* The context is current for a whole run, in which the launcher may call the driver too. */
 static int32_t activate(void *handle) { return enter(handle); }
 static int32_t open_region(void *handle) { return (void)handle, 0; }
@@ -293,7 +298,7 @@ static int start(Gpu *gpu) {
 int32_t cuda_start(byoc_driver *driver) {
     Gpu *gpu = calloc(1, sizeof *gpu);
     *driver = (byoc_driver){
-        {gpu, allocate, free_memory, transfer, transfer, synchronise, activate, open_region,
+        {gpu, allocate, free_memory, upload, transfer, synchronise, activate, open_region,
             close_region, deactivate},
         release, explain, copy, BYOC_CUDA, ORDINAL};
     if (!gpu) return fail("out of memory");

@@ -168,10 +168,9 @@ class SimulatedDriver(Driver):
         _give_int(result, 0)
 
     def cuMemcpyAsync(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        """Copy in any direction. Pageable memory is read at once, and written as late as any."""
+        """Copy in any direction. CUDA does not promise that pageable memory is read at once."""
         spans = [Span(each, nbytes) for each in (target, source) if self._holds(Span(each, 1))]
-        data = source if self._holds(Span(source, 1)) else ctypes.string_at(source, nbytes)
-        work = partial(ctypes.memmove, target, data, nbytes)
+        work = partial(ctypes.memmove, target, source, nbytes)
         self.enqueue(stream, work, spans or [Span(target, nbytes)])
 
     def cuMemcpy3DAsync_v2(self, description: int, stream: int) -> None:
