@@ -7,6 +7,7 @@ from json_runtime.device import Rows, SharedDevice
 from json_runtime.format.records import Record, to_size
 from json_runtime.format.sizes import SizeResolver, symbols_in
 from json_runtime.memory.planner import Block, lifetimes, plan_memory
+from json_runtime.plugin.native_runtime import DlTensor
 from json_runtime.plugin.shared_library import SharedLibrary
 from json_runtime.plugin.workers import WorkerThreads
 from json_runtime.system.allocation import ALIGNMENT, POISON, address_of, align_up, allocate
@@ -16,6 +17,7 @@ __all__ = [
     "ALIGNMENT",
     "POISON",
     "Block",
+    "DlTensor",
     "Record",
     "Rows",
     "SharedDevice",

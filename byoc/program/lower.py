@@ -148,7 +148,8 @@ class _Lowering:
         start, end = (to_size(value.shape[axis]) for value in (node.operands[0], plain.output))
         yield program.Update((state, appended), axis, start, origins=node.origins)
         if scattered:
-            yield program.Update((state, *scattered), axis, 0, False, True, node.origins, end)
+            buffers = state, *scattered
+            yield program.Update(buffers, axis, 0, False, True, node.origins, end, in_use=start)
 
     def _control(self, node: Node) -> program.Control:
         condition, *others = node.operands

@@ -62,21 +62,43 @@ class UpdateCompiler:
         """Keep what an update will overwrite, and write the code that puts it back."""
         asm, frame = self._asm, self._frame
         operands = [self._program.buffers[position] for position in update.buffers[1:]]
-        old, *kept = (frame.fill(frame.cells.new(buffer.device), buffer) for buffer in operands)
-        for target, source, buffer in zip(kept, starts, operands[1:], strict=True):
-            frame.copy((HOST, target), (HOST, source), frame.nbytes(buffer))
-        self._move(update, old, starts, is_saving=True)
+        is_harmless = self._harmless(update, starts)
+        cells = [frame.cells.new(buffer.device) for buffer in operands]
+        old, *kept = map(frame.in_cell, cells)
+        with asm.unless(*is_harmless):
+            for cell, buffer in zip(cells, operands, strict=True):
+                frame.fill(cell, buffer)
+            for target, source, buffer in zip(kept, starts, operands[1:], strict=True):
+                frame.copy((HOST, target), (HOST, source), frame.nbytes(buffer))
+            self._move(update, old, starts, is_saving=True)
         self.undo, undo, after = self.undo or asm.slots(0), Label(), Label()
         asm.emit(Opcode.MOVE, self.undo, asm.position_of(undo))
         asm.jump(after)
         asm.place(undo)
-        self._move(update, old, kept)
+        with asm.unless(*is_harmless):
+            self._move(update, old, kept)
         if self._last_undo:
             asm.jump(self._last_undo)
         else:
             asm.emit(Opcode.STOP, 0)
         asm.place(after)
         self._last_undo = undo
+
+    def _harmless(self, update: Update, starts: list[Place]) -> list[tuple[Opcode, int, int]]:
+        """The condition, if there is one, on which no row lands on one that is in use."""
+        if update.in_use is None:
+            return []
+        asm, frame = self._asm, self._frame
+        shape = frame.shape(self._program.buffers[update.buffers[1]])
+        asm.emit(Opcode.MOVE, lowest := asm.slots(0), in_use := asm.size(update.in_use))
+        with asm.counting(shape[0]) as batch:
+            asm.emit(Opcode.MINIMUM, lowest, lowest, self._start(starts[0], batch))
+        return [(AT_MOST, in_use, lowest)]
+
+    def _start(self, starts: Place, batch: int) -> int:
+        element = self._frame.beyond(starts, self._times(batch, self._asm.literal(8)))
+        self._asm.emit(Opcode.LOAD_INT64, start := self._asm.slots(0), *element.address)
+        return start
 
     def _move(
         self, update: Update, rows: Place, starts: list[Place], is_saving: bool = False
@@ -107,8 +129,7 @@ class UpdateCompiler:
         nbytes = self._frame.nbytes(rows)
         with asm.unless((EQUAL, nbytes, asm.zero)), asm.counting(batches) as batch:
             if starts:
-                element = self._frame.beyond(starts[0], self._times(batch, asm.literal(8)))
-                asm.emit(Opcode.LOAD_INT64, start := asm.slots(0), *element.address)
+                start = self._start(starts[0], batch)
             if update.wraps:
                 turns = self._times(asm.step(Opcode.DIVIDE, start, size), size)
                 start = self._minus(start, turns)

@@ -109,6 +109,8 @@ class Update(_Instruction, frozen=True, tag="update"):
     origins: tuple[Origin, ...] = ()
     end: int | str | None = None
     """Where the rows must end at the latest, if the axis has spare room after that."""
+    in_use: int | str | None = None
+    """How many rows the state had before the run, if rows after those need not be put back."""
 
 
 class Open(_Instruction, frozen=True, tag="open"):
@@ -284,7 +286,7 @@ def sizes_of(program: Program, instruction: Instruction) -> Iterator[int | str]:
     if isinstance(instruction, Call):
         yield from instruction.dims
     elif isinstance(instruction, Update):
-        yield from (instruction.start, instruction.end or 0)
+        yield from (instruction.start, instruction.end or 0, instruction.in_use or 0)
     elif isinstance(instruction, Check):
         yield from (instruction.left, instruction.right)
 

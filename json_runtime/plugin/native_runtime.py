@@ -21,11 +21,10 @@ def dlpack_dtype(dtype: DType) -> tuple[int, int, int]:
     return _DLPACK_CODES[dtype.numpy.kind], 8 * dtype.itemsize, 1
 
 
-class _Constant(ctypes.Structure):
-    """`byoc_constant`, with the fields of its tensor."""
+class DlTensor(ctypes.Structure):
+    """`byoc_tensor`, which is DLPack's `DLTensor`."""
 
     _fields_ = (
-        ("name", ctypes.c_char_p),
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
         ("ndim", ctypes.c_int32),
@@ -33,15 +32,21 @@ class _Constant(ctypes.Structure):
         ("bits", ctypes.c_uint8),
         ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.c_void_p),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+class _Constant(ctypes.Structure):
+    """`byoc_constant`."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("tensor", DlTensor))
 
     @classmethod
     def of(cls, name: str, array: Array) -> "_Constant":
         dtype = dlpack_dtype(DType.of(array.dtype))
         shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-        return cls(name.encode(), address_of(array), (_CPU, 0), array.ndim, *dtype, shape)
+        return cls(name.encode(), DlTensor(address_of(array), (_CPU, 0), array.ndim, *dtype, shape))
 
 
 class _Module(ctypes.Structure):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from json_runtime import DeviceTensor
+from json_runtime.provisional import DlTensor
 
 DLPACK_CUDA = 2
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -22,20 +23,6 @@ class ForeignTensor(NamedTuple):
     tensor: DeviceTensor
     stream: int | None = None
     """One whose work on it is still to be waited for."""
-
-
-class _DlTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
 
 
 def foreign_tensor(value: Any, stream: int, is_written: bool) -> ForeignTensor | None:
@@ -58,13 +45,14 @@ def foreign_tensor(value: Any, stream: int, is_written: bool) -> ForeignTensor |
 
 def _from_capsule(capsule: object) -> DeviceTensor:
     """View a capsule's tensor. It stays unconsumed, so its producer frees it when it dies."""
-    view = _DlTensor.from_address(_pointer_in(capsule, b"dltensor"))
+    view = DlTensor.from_address(_pointer_in(capsule, b"dltensor"))
     name = "bool" if view.code == _DLPACK_BOOL else f"{_DLPACK_KINDS.get(view.code)}{view.bits}"
     if view.lanes != 1 or name not in np.sctypeDict:
         raise ValueError(f"no input or output has its type, {name} (DLPack's code {view.code})")
     dtype = np.dtype(name)
     strides = [dtype.itemsize * n for n in view.strides[: view.ndim]] if view.strides else None
-    return _dense(view.data + view.byte_offset, dtype, view.shape[: view.ndim], strides, capsule)
+    address = (view.data or 0) + view.byte_offset
+    return _dense(address, dtype, view.shape[: view.ndim], strides, capsule)
 
 
 def _dense(

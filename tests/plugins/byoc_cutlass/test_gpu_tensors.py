@@ -159,3 +159,22 @@ def test_a_state_starts_from_tensors_on_the_gpu_and_survives_a_failed_run(execut
         with pytest.raises(RunError, match="out of range"):
             model.run(overwriting, state=other)
         np.testing.assert_array_equal(*(model.run(second, state=s)[0] for s in (state, other)))
+
+
+def test_rows_are_saved_for_a_failure_only_if_a_batch_overwrites_some_in_use(gpu):
+    def feeds(*lengths, token=1):
+        mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        return {"input_ids": np.full((2, 1), token), "attention_mask": mask.astype("i8")}
+
+    def copies_in(feeds):
+        gpu.calls.clear()
+        model.run(feeds, state=state)
+        return gpu.calls["cuMemcpy3DAsync_v2"]
+
+    with simulated(decoder("fused", "cutlass")) as model:
+        state = model.new_state({n: np.ones((2, 2, 3, 16), "f4") for n in decoders.empty_cache()})
+        appending, before = copies_in(feeds(4, 4)), {name: state[name] for name in state}
+        with pytest.raises(RunError, match="out of range"):
+            model.run(feeds(5, 2, token=999), state=state)
+        np.testing.assert_equal({name: state[name] for name in state}, before)
+        assert copies_in(feeds(5, 2)) == appending + 4, "one for each batch of each cache"
