@@ -59,7 +59,7 @@ class LlvmBackend(Backend):
         from byoc.provisional import merge_sibling_products, widen_float16
         from byoc_llvm.codegen import generate
 
-        module, options = merge_sibling_products(widen_float16(module)), self.options
+        module, options = widen_float16(merge_sibling_products(module)), self.options
         return generate(module, options.cpu, options.winograd, options.precision == "bf16")
 
     def cache_key(self) -> str:

@@ -56,6 +56,13 @@ def test_products_of_the_same_rows_and_format_share_one_stream(rounds, zeros):
     assert len(streams) == 4, "the siblings', the other two, and that of a result"
 
 
+def test_siblings_of_float16_share_one_stream():
+    g = Graph()
+    x = g.input(2, 64, dtype="float16")
+    artifact = g.check(*(g.add("Relu", product(g, x, n, dtype="float16")) for n in (8, 5)))
+    assert len(artifact.report.constants) == 1
+
+
 @on_every_integer_level
 @pytest.mark.parametrize(("bits", "zeros"), [(4, False), (8, True)])
 def test_rounded_activations_at_any_number_of_rows(host, bits, zeros):
