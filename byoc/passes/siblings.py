@@ -4,9 +4,10 @@ For a token each is over in microseconds, so starting its threads and its stream
 Products of floats are left apart: they take longer, and joining would copy far larger weights.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -18,14 +19,18 @@ from core_ir.rewrite import map_functions, origins_of
 
 def merge_sibling_products(module: IRModule) -> IRModule:
     """Replace the MatMulNBits that share their rows and their format by slices of a wider one."""
-    return map_functions(module, _merged)
+    functions = [each for function in module.functions.values() for each in function.with_bodies()]
+    reads = Counter(v.name for f in functions for node in f.nodes for v in node.operands)
+    reads.update(v.name for f in functions for v in f.results)
+    return map_functions(module, partial(_merged, reads))
 
 
-def _merged(function: Function) -> Function:
+def _merged(reads: Counter[str], function: Function) -> Function:
     families: defaultdict[object, list[Node]] = defaultdict(list)
     for node in (node for node in function.nodes if node.op == "MatMulNBits"):
         x, *weights = node.operands
-        if all(isinstance(each, Constant) for each in weights):
+        # A weight with another reader would be stored twice, and `load` could replace only one.
+        if all(isinstance(each, Constant) and reads[each.name] == 1 for each in weights):
             form = [(each.dtype, each.shape[1:]) for each in weights]
             families[x, *form, *sorted(node.attrs.items())].append(node)
     # A slice of the wider result is no region's result in place, and would have to be copied.

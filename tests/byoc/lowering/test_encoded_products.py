@@ -63,6 +63,24 @@ def test_siblings_of_float16_share_one_stream():
     assert len(artifact.report.constants) == 1
 
 
+def test_a_weight_that_two_products_read_is_stored_once():
+    g = Graph()
+    y, (shared, attrs) = g.input(2, 64), quantised(g, 64, 64)
+    for _ in range(2):
+        y = g.add("Add", g.add("MatMulNBits", y, *shared, **attrs), product(g, y, 64))
+    assert stored_bytes(g.check(y)) == 3 * (shared[0].data.nbytes + shared[1].data.nbytes)
+
+
+def test_a_siblings_scales_are_replaced_for_all_their_readers_or_none():
+    g = Graph()
+    x = g.input(2, 64)
+    results = [g.add("Relu", product(g, x, n)) for n in (8, 5)]
+    scales = g.nodes[0].operands[2]
+    artifact = g.check(*results, g.add("Add", g.input(8, 2), scales))
+    with pytest.raises(byoc.ByocError, match="cannot be replaced"):
+        byoc.load(artifact, constants={scales.name: scales.data * 2})
+
+
 @on_every_integer_level
 @pytest.mark.parametrize(("bits", "zeros"), [(4, False), (8, True)])
 def test_rounded_activations_at_any_number_of_rows(host, bits, zeros):
