@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from byoc.generated import derived_name
 from core_ir.builder import Builder
 from core_ir.dim import Dim
 from core_ir.graph import Constant, Function, IRModule, Node
@@ -57,5 +58,5 @@ def _joined(siblings: Sequence[Node]) -> list[Node]:
 
 
 def _stacked(constants: Sequence[Constant]) -> Constant:
-    name = "+".join(constant.name for constant in constants)
-    return Constant.of(name, np.concatenate([constant.data for constant in constants]))
+    data = np.concatenate([constant.data for constant in constants])
+    return Constant.of(derived_name("+".join(constant.name for constant in constants), data), data)

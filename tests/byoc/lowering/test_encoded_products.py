@@ -81,6 +81,17 @@ def test_a_siblings_scales_are_replaced_for_all_their_readers_or_none():
         byoc.load(artifact, constants={scales.name: scales.data * 2})
 
 
+def test_merged_weights_are_told_apart_whatever_their_names():
+    g, results = Graph(), []
+    for names in (("a+b", "c"), ("a", "b+c")):
+        x = g.input(2, 20)
+        for name in names:
+            (levels, scales, _), attrs = quantised(g, 20, 4, block=6)
+            y = g.add("MatMulNBits", x, levels, Constant.of(name, scales.data), **attrs)
+            results.append(g.add("Relu", y))
+    g.check(*results)
+
+
 @on_every_integer_level
 @pytest.mark.parametrize(("bits", "zeros"), [(4, False), (8, True)])
 def test_rounded_activations_at_any_number_of_rows(host, bits, zeros):
