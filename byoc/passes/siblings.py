@@ -47,10 +47,10 @@ def _joined(siblings: Sequence[Node]) -> list[Node]:
     first, builder = siblings[0], Builder(origins_of(siblings))
     parts = zip(*(node.operands[1:] for node in siblings), strict=True)
     wide = builder.add(first.op, first.operands[0], *map(_stacked, parts), **first.attrs)
-    nodes = list(builder.nodes)
+    nodes, builder.origins = list(builder.nodes), ()  # a slice's reader does none of their work
     start: Dim = 0
     for node in siblings:
-        end, builder.origins = start + node.output.shape[-1], node.origins
+        end = start + node.output.shape[-1]
         builder.add("Slice", wide, axes=(wide.rank - 1,), starts=(start,), ends=(end,), steps=(1,))
         nodes.append(replace(builder.nodes[-1], outputs=node.outputs))
         start = end
