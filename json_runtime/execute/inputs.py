@@ -19,6 +19,10 @@ _PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}
 """For each kind of element type, the kinds of plain Python numbers that convert to it."""
 
 
+class AdoptedTensor(DeviceTensor):
+    """A caller's tensor that one of the model's devices has taken, where the Program allows it."""
+
+
 class InputBinder:
     """Turns the feeds of a run into dense arrays, in the order of the model's inputs."""
 
@@ -88,7 +92,7 @@ def checked_replacements(artifact: Artifact, constants: Mapping[str, Any]) -> di
 def conformed(value: Any, type_: TensorType, refusal: type[ByocError], what: str) -> Any:
     """`value` as a dense array of `type_`. Plain numbers are converted, and arrays never are.
 
-    A `DeviceTensor` is only checked.
+    An `AdoptedTensor` is only checked.
     """
     dtype = type_.dtype.numpy
     try:
@@ -118,7 +122,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _as_array(value: Any) -> Memory:
-    if isinstance(value, DeviceTensor):
+    if isinstance(value, AdoptedTensor):
         return value
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)

@@ -8,7 +8,7 @@ import numpy as np
 from core_ir.errors import InputError
 from core_ir.types import TensorType
 from json_runtime.device import DeviceTensor, Memory
-from json_runtime.execute.inputs import callers_arrays, fits
+from json_runtime.execute.inputs import AdoptedTensor, callers_arrays, fits
 from json_runtime.format.program import Output
 from json_runtime.system.allocation import is_dense, new_array
 
@@ -49,7 +49,7 @@ class GivenOutputs(Outputs):
 
 def _check(array: object, spec: Output, others: Sequence[tuple[str, Memory]]) -> None:
     what = _described(spec)
-    if not isinstance(array, np.ndarray | DeviceTensor):
+    if not isinstance(array, np.ndarray | AdoptedTensor):
         raise InputError(f"{what} must be a NumPy array or None, not {type(array).__name__}")
     if array.dtype != spec.dtype.numpy or not fits(array.shape, spec.shape):
         raise _misfit(array, spec, spec.type)

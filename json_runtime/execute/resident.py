@@ -13,6 +13,7 @@ import numpy as np
 from core_ir.errors import InputError
 from core_ir.types import HOST, Array
 from json_runtime.device import DeviceTensor, Memory, SharedDevice
+from json_runtime.execute.inputs import AdoptedTensor
 from json_runtime.format.program import Program
 from json_runtime.plugin.devices import LoadedDevice
 from json_runtime.system.allocation import new_array
@@ -44,7 +45,7 @@ def resident(
         except Exception as error:
             raise InputError(f"the device {device.name!r} cannot take {what}: {error}") from error
         if tensor:
-            return Resident(tensor, device)
+            return Resident(AdoptedTensor(**vars(tensor)), device)
     return None
 
 

@@ -10,6 +10,7 @@ import pytest
 import byoc
 from core_ir.evaluate import evaluate
 from core_ir.text import parse
+from json_runtime import DeviceTensor
 from json_runtime.execute.state import StateTensor
 from json_runtime.format.program import Call, Update, walk
 from support.recording_device import recording
@@ -272,3 +273,12 @@ def test_a_cache_may_also_be_an_output_and_is_traced():
         trace = model.trace(tokens(1)[0], state=state)
         np.testing.assert_array_equal(trace.tensors["k"], state["past.k"])
         assert trace.outputs[1].shape == (1, 2, 4, 4)
+
+
+def test_a_device_tensor_that_no_device_adopted_is_refused():
+    with byoc.load(built(DECODER, "compiled")) as model:
+        (feeds,) = tokens(1)
+        name, x = next(iter(feeds.items()))
+        stray = DeviceTensor(x.ctypes.data, x.dtype, x.shape, x.nbytes)
+        with pytest.raises(byoc.InputError, match=f"the input '{name}' must be"):
+            model.run(feeds | {name: stray}, state=model.new_state())
