@@ -104,14 +104,15 @@ class UpdateCompiler:
         self, update: Update, rows: Place, starts: list[Place], is_saving: bool = False
     ) -> None:
         """Write rows to their places in the state, or else read them from there."""
-        frame, order = self._frame, -1 if is_saving else 1
+        frame = self._frame
         devices = [self._program.buffers[position].device for position in update.buffers[:2]]
         places = frame.place(update.buffers[0]), rows
         for offsets, nbytes, runs, pitches in self._pieces(update, starts):
-            target, source = [*zip(devices, map(frame.beyond, places, offsets), strict=True)][
-                ::order
-            ]
-            frame.copy_rows(target, source, (nbytes, runs, *pitches[::order]))
+            in_state, in_rows = zip(devices, map(frame.beyond, places, offsets), strict=True)
+            if is_saving:
+                frame.copy_rows(in_rows, in_state, (nbytes, runs, *reversed(pitches)))
+            else:
+                frame.copy_rows(in_state, in_rows, (nbytes, runs, *pitches))
 
     def _pieces(self, update: Update, starts: list[Place]) -> Iterator[_Piece]:
         """Loop over an update's pieces: the caller writes the body.

@@ -13,7 +13,7 @@ from byoc_cutlass.instances import Instance, Launches, Precision
 from byoc_cutlass.kernels import CudaKernel, to_cuda
 from byoc_cutlass.layouts import BFLOAT16_CAST, RESHAPES, with_defined_casts
 from byoc_cutlass.problems import GemmProblem, Problem
-from byoc_cutlass.products import Rewritten, rewrite_products
+from byoc_cutlass.products import Rewritten, nbytes_of, rewrite_products
 from byoc_cutlass.tiles import estimated_tile, measured_tiles, narrow_tile
 from core_ir.dim import Dim
 from core_ir.graph import Constant, Function, IRModule, Node, Origin, Value
@@ -84,8 +84,7 @@ class Cut:
         operands = [self._unshaped(value) for value in node.operands]
         self._compute(operands)
         arguments = (*map(self._argument, operands), self._allocate(node.output))
-        nbytes = tuple(value.type.nbytes for value in (*operands, node.output))
-        self.steps.append(TemplateCall(problem, arguments, nbytes, node.origins))
+        self.steps.append(TemplateCall(problem, arguments, nbytes_of(node), node.origins))
 
     def _compute(self, values: Sequence[Value]) -> None:
         """Add the kernels that put these values in memory, unless they are there."""

@@ -105,7 +105,10 @@ class CudaDevice(SharedDevice):
         self._call("cuMemcpy3DAsync_v2", ctypes.addressof(words), self.stream)
 
     def poison(self, address: int, nbytes: int) -> None:
-        self._call("cuMemsetD8Async", address, POISON, nbytes, self.stream)
+        self.fill(address, POISON, nbytes)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        self._call("cuMemsetD8Async", address, byte, nbytes, self.stream)
 
     def adopt(self, tensor: object, is_written: bool) -> DeviceTensor | None:
         with self._current():  # a producer orders our stream after its own on the current GPU

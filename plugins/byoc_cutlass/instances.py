@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import resources
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -92,9 +92,13 @@ class Instance:
             f"using {name} = {it};" if isinstance(it, str) else f"constexpr int {name} = {it:d};"
             for name, it in named.items()
         ]
-        folder = resources.files("byoc_cutlass") / "templates"
-        names = ("common", *_TEMPLATES[self.template].files)
-        return "\n".join([*lines, "", *((folder / f"{name}.cuh").read_text() for name in names)])
+        return "\n".join([*lines, "", _source_of(self.template)])
+
+
+@cache
+def _source_of(template: str) -> str:
+    folder, names = resources.files("byoc_cutlass") / "templates", _TEMPLATES[template].files
+    return "\n".join((folder / f"{name}.cuh").read_text() for name in ("common", *names))
 
 
 class Launch(NamedTuple):

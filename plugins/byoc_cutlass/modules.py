@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 from core_ir.errors import ArtifactError
 from json_runtime import RuntimeModule
 
-RUNTIME = DEVICE = "cuda"
+RUNTIME = "cuda"
 MAGIC = b"byocCUDA"
 LARGEST_INT, NO_LIMIT = 2**31 - 1, 2**63 - 1
 

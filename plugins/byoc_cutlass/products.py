@@ -143,7 +143,7 @@ class _Rewriter(LayoutBuilder):
                 depth=operands["x"].shape[3],
                 taps=cast(int, product(taps)),
                 parameters=(filters, *parameters),
-                nbytes=_nbytes(node),
+                nbytes=nbytes_of(node),
                 b_is_row_major=False,
                 operand_counts=(),
                 output_counts=(filters,),
@@ -178,7 +178,7 @@ class _Rewriter(LayoutBuilder):
             depth=k,
             taps=1,
             parameters=(*of_a, *of_b, *of_d, rows.extent, n, k, inner.extent),
-            nbytes=_nbytes(node),
+            nbytes=nbytes_of(node),
             b_is_row_major=is_row_major,
             operand_counts=(k, n if is_row_major else k, *of_a, *of_b),
             output_counts=(n, *of_d),
@@ -261,7 +261,8 @@ class _Rewriter(LayoutBuilder):
         return self.converted(node.output, match.root.output.dtype)
 
 
-def _nbytes(node: Node) -> tuple[Dim, ...]:
+def nbytes_of(node: Node) -> tuple[Dim, ...]:
+    """The bytes of each operand of a template's node, and then of its result."""
     return tuple(value.type.nbytes for value in (*node.operands, node.output))
 
 

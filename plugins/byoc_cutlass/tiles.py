@@ -6,8 +6,6 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
-import numpy as np
-
 from byoc.cache import DiskCache
 from byoc.provisional import track
 from byoc_cutlass.device import CudaDevice
@@ -128,7 +126,7 @@ class _Tuner:
     def _buffer(self, nbytes: int, allocations: ExitStack) -> int:
         address = self._device.allocate(max(nbytes, 1))
         allocations.callback(self._device.free, address)
-        self._device.upload(address, np.full(max(nbytes, 1), _FILLER, np.uint8))
+        self._device.fill(address, _FILLER, nbytes)
         return address
 
     def _round(self, calls: Sequence[tuple[list[int], list[int], list[int]]]) -> float:

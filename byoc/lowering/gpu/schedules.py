@@ -150,12 +150,13 @@ def _add_kernel(
     origin, geometry = start or (0,) * group.root.rank, kernels.machine
     rows = group.rows and _RowPlan.of(group.rows, space, geometry)
     partials: dict[Tensor, BufferLayout] = {}
-    for member in filter(reduced_axes, group.members) if rows and rows.parts > 1 else ():
-        assert rows
-        totals = Placeholder(TensorType(member.dtype, (size_of(rows.kept), rows.parts)))
-        partials[member] = layout = kernels.storage.place(totals, row_major(totals))
-        with kernels.kernel(layout) as e:
-            _GridKernel(e, group, space, layout, origin, geometry).by_row(rows, partials, member)
+    if rows and rows.parts > 1:
+        for member in filter(reduced_axes, group.members):
+            totals = Placeholder(TensorType(member.dtype, (size_of(rows.kept), rows.parts)))
+            partials[member] = layout = kernels.storage.place(totals, row_major(totals))
+            with kernels.kernel(layout) as e:
+                kernel = _GridKernel(e, group, space, layout, origin, geometry)
+                kernel.by_row(rows, partials, member)
     with kernels.kernel(output, writes_once=not (start or sides or rows)) as e:
         kernel = _GridKernel(e, group, space, output, origin, geometry)
         if rows:
@@ -223,7 +224,7 @@ class _GridKernel:
 
     def by_element(self, axes: _Axes) -> None:
         """Emit a thread for each element or vector, which makes any sliding reduction by itself."""
-        width = self._width(axes, self.geometry.threads, self.output.offset(self.space.index))
+        width = self._width(axes, self.geometry.threads, self.output)
         with self._visit(self.e.tasks, axes, width, self.output) as point:
             self._store(point, self._element(self.group.root, point))
 
@@ -319,17 +320,18 @@ class _GridKernel:
         with loop(each) as step, e.when(e.within([(position := part * each + step, extent)])):
             yield position if parts == 1 else e.index(as_expr(position), extent)
 
-    def _width(self, axes: _Axes, least: int, *written: Dim) -> int:
+    def _width(self, axes: _Axes, least: int, written: BufferLayout | None = None) -> int:
         """The lanes of a vector along the last of `axes`, if that leaves `least` of them."""
         space = self.space
-        if not axes or any(stride(at, axes[-1]) != 1 for at in (space.input_offset, *written)):
+        offsets = [space.input_offset, *([written.offset(space.index)] if written else [])]
+        if not axes or any(stride(at, axes[-1]) != 1 for at in offsets):
             return 1
         itemsize = max(each.type.dtype.itemsize for each in (self.output, space.largest_input[0]))
         width = min(self.geometry.vector_bytes // itemsize, MOST_LANES)
         if width < 2 or bounds(size_of(axes))[1] < least * width:
             return 1
         # Rows of a fixed length that it does not divide would mostly start between two vectors.
-        run = size_of(self._run(axes, self.output if written else None))
+        run = size_of(self._run(axes, written))
         is_uneven = isinstance(run, int) and run % width and run != size_of(space.axes)
         return 1 if is_uneven else width
 
